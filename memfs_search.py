@@ -39,7 +39,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from itertools import accumulate, groupby, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
@@ -79,10 +79,17 @@ CHILD_SECONDS = 45
 EMBED_WAIT_SECONDS = 7
 
 # What a term of the query is worth, as a share of its rarity.
-PART_WEIGHT = 0.6  # one part of an identifier
+RARITY_POWER = 0.7  # Under 1, so that one rare word does not outvote all the others.
+PART_WEIGHT = 0.4  # one part of an identifier, or one character of a Chinese word
+EXACT_WEIGHT = 0.6  # an identifier exactly as typed
 PREFIX_WEIGHT = 0.3  # a longer word that starts with the query's
-PAIR_WEIGHT = 0.3  # two of the query's words side by side
-PHRASE_WEIGHT = 0.5  # the whole query, word for word
+FILLER_WEIGHT = 0.3
+STOP_WEIGHT = 0.4
+STOP_BUDGET = 0.9  # All stop words together are worth at most this share of an average term.
+PAIR_WEIGHT = 0.7  # two of the query's words side by side
+STOP_PAIR_WEIGHT = 0.2  # the same, where one is a stop word
+PHRASE_WEIGHT = 0.3  # the whole query word for word, for each of its words
+PHRASE_SAMPLE = 50  # Candidates are chosen for their phrases, so a phrase is rarer than it looks among them.
 DATE_WEIGHT = 1.0  # a day or a month, however it was typed
 MIN_PREFIX_LETTERS = 4
 MIN_TYPO_LETTERS = 6
@@ -90,29 +97,32 @@ TWO_TYPOS_LETTERS = 9
 SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
 
 # How a note earns its score.
-SATURATION = 1.2  # BM25's k1
+SATURATION = 0.4  # BM25's k1
 LENGTH_PENALTY = 0.6  # BM25's b
 USUAL_NOTE_CHARS = 2_500  # Fixed rather than averaged, so that all short notes count as about equally short.
-ABOUT_WEIGHT = 0.8  # a term in the path, frontmatter or title
+ABOUT_WEIGHT = 1.1  # a term in the path, frontmatter or title
 SENTENCE_WEIGHT = 0.3  # the best sentence
-PASSAGE_WEIGHT = 0.6  # the best few sentences, with their heading
-PASSAGE_REACH_CHARS = 300
+PASSAGE_WEIGHT = 0.6  # the best three sentences in a row, with their heading
 COVERAGE_WEIGHT = 0.5  # the share of the score that depends on how much of the query is found
 CORE_BOOST = 1.05
-RECENCY_BOOST = 1.03  # the newest dated candidate against the oldest
+RECENCY_BOOST = 1.02  # the newest dated candidate against the oldest
 INDEX_FILE_PENALTY = 0.6
-LINK_PULL = 0.4  # how far a note that the best hit links to moves toward its score
-LINK_FIT_PULL = 0.2
-OWN = 0.5
+LINK_PULL = 0.45  # how far a note that the best hit links to moves toward its score
+LINK_FIT_PULL = 0.2  # and how much further, if the link stands in the sentence that matches best
 PROPOSAL_ABOUT_WEIGHT = 4.0  # ABOUT_WEIGHT's counterpart where FTS5 proposes candidates
-SPARE_CANDIDATES = 12  # scored beyond the limit
+MIN_CANDIDATES = 20
+SPARE_CANDIDATES = 6  # scored beyond the limit
 
 # How much of a sentence's worth passes to its neighbour in a snippet.
 BOUND_CARRY = 0.9  # to what a heading, lead-in or question introduces, and within a code block
-FORWARD_CARRY = 0.7
-BACKWARD_CARRY = 0.6
-PARAGRAPH_CARRY = 0.25
-SHOWN_TERM_WEIGHT = 0.5  # a term that the path, title or description already shows
+FORWARD_CARRY = 0.85
+BACKWARD_CARRY = 0.7
+PARAGRAPH_CARRY = 0.4
+OWN_WORTH_SHARE = 0.5  # what a neighbour adds for its own matches
+REPEAT_POWER = 0.4  # A word that is all over a note does not point at the answer in it.
+LINK_LINE_WEIGHT = 0.3  # a line in a list of links
+OPENING_BOOST = 2.0  # Asked for its very subject, a note answers in its first sentences.
+OPENING_SENTENCES = 4  # The boost has halved by here.
 
 # Hybrid mode adds this to a keyword score that is 1 for the best hit.
 VECTOR_WEIGHT = 0.3
@@ -201,22 +211,26 @@ class Candidate(NamedTuple):
 class Term(NamedTuple):
     needle: str  # as it stands in a page's terms: " red team ", or " auth" for a prefix
     weight: float
-    admits: bool  # whether it alone makes a note a result
-    needs: int  # the bits of earlier terms that a phrase is made of; 0 for a single term
+    admits: bool = False  # whether it alone makes a note a result
+    needs: int = 0  # for a phrase, the bits of the terms in it
 
 
 class Query(NamedTuple):
-    terms: list[Term]  # term i is bit i in every mask
+    terms: list[Term]  # weighed by their rarity in the whole memory
+    hints: list[Term]  # phrases and stop words, still to be weighed by their rarity among the candidates
     quoted: list[str]  # needles of the phrases in quotes
     unknown: list[str]
     warnings: list[str]
 
 
 class Hit(NamedTuple):
-    score: float
+    """Term i of the query is bit i in every mask; the hints follow the terms."""
+
     candidate: Candidate
+    counts: dict[int, int]  # bit -> occurrences in the page
     masks: dict[int, int]  # sentence -> the terms in it
-    about_mask: int = 0
+    about_mask: int
+    score: float = 0.0
     passage: range = range(0)  # the sentences that QMD matched
 
 
@@ -702,6 +716,9 @@ STOP_WORDS = frozenset(
     through to too until up us very was wasnt we were what when where which while who whom whose why will with wont
     would you your yours""".split()
 )
+EVERYWHERE = frozenset("a and for i in is it of on that the to with".split())  # not worth looking for
+# How people ask, rather than what they ask about.
+FILLER_WORDS = frozenset("anything know kind mention please recall remember said say something tell thing things".split())
 IRREGULAR_FORMS = dict(
     pair.split(":")
     for pair in """ate:eat eaten:eat became:become began:begin begun:begin bought:buy broke:break broken:break
@@ -908,18 +925,16 @@ def about_sentences(note: Note, title: str) -> list[str]:
     return list(cut_sentences("\n".join(parts).replace(BREAK, " "), r"\n+"))
 
 
-def edit_distance(first: str, second: str) -> int:
-    """Insertions, deletions, changes and swaps of neighbours."""
-    older, old = [0], list(range(len(second) + 1))
-    for row, letter in enumerate(first, 1):
-        new = [row]
-        for column, other in enumerate(second, 1):
-            cost = min(old[column] + 1, new[-1] + 1, old[column - 1] + (letter != other))
-            if row > 1 and column > 1 and letter == second[column - 2] and other == first[row - 2]:
-                cost = min(cost, older[column - 2] + 1)
-            new.append(cost)
-        older, old = old, new
-    return old[-1]
+def within_edits(first: str, second: str, edits: int) -> bool:
+    """Whether so many insertions, deletions, changes or swaps of neighbours turn one word into the other."""
+    if first == second or not edits or abs(len(first) - len(second)) > edits:
+        return first == second
+    while first and first[:1] == second[:1]:
+        first, second = first[1:], second[1:]
+    rests = [(first[1:], second), (first, second[1:]), (first[1:], second[1:])]
+    if first[:2] == second[1::-1]:
+        rests.append((first[2:], second[2:]))
+    return any(within_edits(*rest, edits - 1) for rest in rests)
 
 
 # ======================================================================================================================
@@ -1350,6 +1365,11 @@ class Wish(NamedTuple):
     admits: bool = True
 
 
+def rarity(count: int, total: int) -> float:
+    """BM25's IDF, in the form that stays above zero for a word found in most notes."""
+    return math.pow(math.log(1 + (total - count + 0.5) / (count + 0.5)), RARITY_POWER)
+
+
 def unspaced_wishes(run: list[str]) -> Iterator[Wish]:
     """With no dictionary to find the words, every few characters in a row are taken for one."""
     for size, group in groupby(run, gram_size):
@@ -1359,9 +1379,9 @@ def unspaced_wishes(run: list[str]) -> Iterator[Wish]:
         for start in range(max(1, len(chars) - size + 1)):
             yield Wish(tuple(chars[start : start + size]), PART_WEIGHT if is_ending else 1.0, not is_ending)
         if is_han and len(run) > 3 and len(chars) > 1:  # In a sentence, one character may be the word that matters.
-            yield from (Wish((char,), PAIR_WEIGHT) for char in chars)
+            yield from (Wish((char,), PART_WEIGHT) for char in chars)
         elif len(run) == 2 and run[1] in KOREAN_PARTICLES:
-            yield Wish((run[0],), PAIR_WEIGHT)
+            yield Wish((run[0],), PART_WEIGHT)
             break
     if len(run) > 2:
         yield Wish(tuple(run), PHRASE_WEIGHT)
@@ -1378,14 +1398,14 @@ def chunk_wishes(chunk: str, keep_stop_words: bool) -> Iterator[Wish]:
         for word in group:
             if len(words) == 1 or not extras:
                 if keep_stop_words or extras or word not in STOP_WORDS:
-                    yield Wish((word,))
+                    yield Wish((word,), FILLER_WEIGHT, False) if word in FILLER_WORDS and not keep_stop_words else Wish((word,))
             elif word not in STOP_WORDS:
                 # The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket.
                 is_generic = len(word) < 3 if word.isdigit() else is_ticket
                 yield Wish((word,), PART_WEIGHT, not is_generic)
-    yield from (Wish((part,), PAIR_WEIGHT, len(parts) > 2) for part in parts if part not in STOP_WORDS)
-    yield from (Wish((extra,), PART_WEIGHT) for extra in extras if extra not in parts)
-    yield from (Wish(tuple(run), PART_WEIGHT) for run in (words, parts) if extras and len(run) > 1)
+    yield from (Wish((part,), PART_WEIGHT, len(parts) > 2) for part in parts if part not in STOP_WORDS)
+    yield from (Wish((extra,), EXACT_WEIGHT) for extra in extras if extra not in parts)
+    yield from (Wish(tuple(run), EXACT_WEIGHT) for run in (words, parts) if extras and len(run) > 1)
 
 
 def parse_wishes(text: str) -> list[Wish]:
@@ -1395,17 +1415,16 @@ def parse_wishes(text: str) -> list[Wish]:
     for before, chunk in zip([".", *chunks], chunks):
         is_name = chunk[0].isupper() and chunk[1:2].isalpha() and before[-1] not in ".!?:" and not text.isupper()
         wishes += chunk_wishes(chunk, is_name and chunk not in ("AND", "OR", "NOT"))
-    return wishes or [wish for chunk in chunks for wish in chunk_wishes(chunk, True)]
+    return wishes if any(wish.admits for wish in wishes) else [wish for chunk in chunks for wish in chunk_wishes(chunk, True)]
 
 
 def correct_typo(word: str, tables: Tables, analyser: Analyser) -> str | None:
     """The nearest word that a note holds, and among those the most common."""
     edits = 1 if len(word) < TWO_TYPOS_LETTERS else 2
     letters = set(word)
-    similar = (other for other in tables.spelled_like(word, edits) if len(letters.symmetric_difference(other)) <= edits + 1)
-    distances = ((edit_distance(word, other), other) for other in similar)
-    near = [(distance, -tables.count(analyser.needle(other)), other) for distance, other in distances if distance <= edits]
-    for _, _, other in sorted(near):
+    similar = (other for other in tables.spelled_like(word, edits) if len(letters ^ set(other)) <= edits + 1)
+    near = [other for other in similar if within_edits(word, other, edits)]
+    for other in sorted(near, key=lambda it: (not within_edits(word, it, 1), -tables.count(analyser.needle(it)), it)):
         # The note that spelled it this way may be gone, while its stem lives on in another.
         chunks = (chunk for text in tables.sources(analyser.needle(other)) for chunk in text.split())
         if any(other in sum(split_chunk(chunk), []) for chunk in chunks if other in chunk.lower() or not chunk.isascii()):
@@ -1430,9 +1449,8 @@ class QueryPlanner:
         return f" {' '.join(stems)} "
 
     def add(self, needle: str, count: int, share: float, admits: bool = True) -> None:
-        rarity = math.log(1 + (self.total - count + 0.5) / (count + 0.5))  # Unlike FTS5's, it stays above zero.
         if count and needle not in self.terms:
-            self.terms[needle] = Term(needle, share * rarity, admits, 0)
+            self.terms[needle] = Term(needle, share * rarity(count, self.total), admits)
 
     def add_word(self, wish: Wish, is_short_query: bool) -> None:
         """The word itself and longer ones that start with it; failing both, a word that is spelled nearly so."""
@@ -1457,18 +1475,16 @@ class QueryPlanner:
                 return
         self.unknown.append(word)
 
-    def phrases(self, terms: list[Term], words: list[str]) -> Iterator[Term]:
-        """Neighbouring words and the whole query, worth a share of the terms in them."""
-        places = {term.needle: place for place, term in enumerate(terms)}
-        runs = {tuple(words[start : start + 2]): PAIR_WEIGHT for start in range(len(words) - 1)}
-        if len(words) > 1:
-            runs[tuple(words)] = PHRASE_WEIGHT
-        for run, share in runs.items():
-            inside = {places[needle] for word in run if (needle := self.needle([word])) in places}
-            is_whole = len(run) == len(words)
-            if len(inside) >= (1 if is_whole else 2) and self.needle(run) not in places:
-                weight = share * sum(terms[place].weight for place in inside) / (1 if is_whole else 2)
-                yield Term(self.needle(run), weight, False, sum(1 << place for place in inside))
+    def hints(self, words: list[str], terms: list[Term]) -> Iterator[Term]:
+        """Counting these over a large memory would take longer than all the rest of the search."""
+        bit_of = {term.needle: 1 << place for place, term in enumerate(terms)}
+        bits = [bit_of.get(self.needle([word]), 0) for word in words]
+        if len(words) > 2:
+            yield Term(self.needle(words), PHRASE_WEIGHT * min(len(words), MAX_QUERY_TERMS), needs=sum(set(bits)))
+        for pair, pair_bits in zip(zip(words, words[1:]), zip(bits, bits[1:])):
+            if any(pair_bits) and all(bit or word in STOP_WORDS for word, bit in zip(pair, pair_bits)):
+                yield Term(self.needle(pair), PAIR_WEIGHT if all(pair_bits) else STOP_PAIR_WEIGHT, needs=sum(set(pair_bits)))
+        yield from (Term(f" {word} ", STOP_WEIGHT) for word in words if word in STOP_WORDS and word not in EVERYWHERE)
 
     def plan(self) -> Query:
         wishes = list(dict.fromkeys(parse_wishes(self.text)))
@@ -1478,11 +1494,11 @@ class QueryPlanner:
             for term in date_terms(date)[:2]:
                 self.add(f" {term} ", self.tables.count(f" {term} "), DATE_WEIGHT)
         terms = sorted(self.terms.values(), key=lambda term: (not term.admits, -term.weight))[:MAX_QUERY_TERMS]
-        terms += islice(self.phrases(terms, words_of(self.text)), MAX_QUERY_TERMS)
+        hints = [hint for hint in dict.fromkeys(self.hints(words_of(self.text), terms)) if hint.needle not in self.terms]
         in_quotes = re.split(f"[{QUOTE_MARKS}]", self.text)[1:-1:2] if set(QUOTE_MARKS) & set(self.text) else []
         quoted = [self.needle(words) for words in map(words_of, in_quotes[:MAX_QUERY_TERMS]) if words]
         warnings = [f'"{word}" occurs nowhere; searched for "{better}".' for word, better in self.corrections.items()]
-        return Query(terms, quoted, self.unknown, warnings)
+        return Query(terms, hints[:MAX_QUERY_TERMS], quoted, self.unknown, warnings)
 
 
 def words_of(text: str) -> list[str]:
@@ -1492,8 +1508,8 @@ def words_of(text: str) -> list[str]:
 def fts_queries(query: Query) -> list[str]:
     """What to ask FTS5 for candidates, the strictest first."""
     admitting = " OR ".join(fts_literal(term.needle) for term in query.terms if term.admits)
-    phrases = " OR ".join(fts_literal(term.needle) for term in query.terms if term.needs)
-    broad = f"{admitting} OR {phrases}" if admitting and phrases else admitting
+    pairs = [hint.needle for hint in query.hints if hint.weight >= PAIR_WEIGHT]
+    broad = " OR ".join([admitting, *map(fts_literal, pairs)]) if admitting else ""
     quoted = [fts_literal(needle) for needle in query.quoted]
     return list(filter(None, dict.fromkeys([" AND ".join(quoted), " OR ".join(quoted), broad])))
 
@@ -1504,69 +1520,87 @@ def fts_queries(query: Query) -> list[str]:
 
 
 class MaskWeights(dict[int, float]):
-    """The summed weight of any set of the query's terms, worked out once."""
-
-    def __init__(self, terms: Sequence[Term]) -> None:
-        super().__init__({0: 0.0})
-        self.terms = terms
+    """Given the weight of each bit, the summed weight of any mask, worked out once."""
 
     def __missing__(self, mask: int) -> float:
-        top = mask.bit_length() - 1
-        weight = self[mask] = self.terms[top].weight + self[mask ^ 1 << top]
+        lowest = mask & -mask
+        weight = self[mask] = self[lowest] + self[mask ^ lowest] if mask else 0.0
         return weight
 
 
+def locate(terms: Sequence[Term], candidate: Candidate) -> Hit:
+    """Where each term stands in a page."""
+    page = candidate.page
+    find, about, term_cuts, sentences = page.terms.find, page.about, page.term_cuts, len(page.kinds)
+    counts: dict[int, int] = {}
+    masks: dict[int, int] = {}
+    found, about_mask, bit = 0, 0, 1
+    for needle, _, _, needs in terms:
+        if needle in about:
+            about_mask |= bit
+        if found & needs == needs and (at := find(needle)) >= 0:
+            count = 0
+            while at >= 0:
+                sentence = bisect_right(term_cuts, at) % sentences
+                masks[sentence] = masks.get(sentence, 0) | bit
+                count += 1
+                at = find(needle, at + 1)
+            found |= bit
+            counts[bit] = count
+        bit <<= 1
+    return Hit(candidate, counts, masks, about_mask)
+
+
+def term_weights(query: Query, sample: Sequence[Hit]) -> MaskWeights:
+    """The weight of each term, then of each hint."""
+    weights, found = [term.weight for term in query.terms], [sum(hit.counts) | hit.about_mask for hit in sample]
+    budget, stop_words = STOP_BUDGET * sum(weights) / max(1, len(weights)), []
+    for place, hint in enumerate(query.hints, len(weights)):
+        count = sum([mask >> place & 1 for mask in found])
+        weights.append(hint.weight * rarity(count, PHRASE_SAMPLE if hint.needs else len(sample)) if count else 0.0)
+        stop_words += [place] * (not hint.needs)
+    spent = sum(weights[place] for place in stop_words)
+    for place in stop_words if spent > budget else ():
+        weights[place] *= budget / spent
+    return MaskWeights({1 << place: weight for place, weight in enumerate(weights)})
+
+
 class Scorer:
-    def __init__(self, query: Query) -> None:
-        self.query = query
-        self.weights = MaskWeights(query.terms)
-        self.singles = sum(1 << place for place, term in enumerate(query.terms) if not term.needs)
+    """Scores pages for one query. `hits` are the candidates that it was made with."""
+
+    def __init__(self, query: Query, candidates: Sequence[Candidate]) -> None:
+        self.query, self.terms = query, query.terms + query.hints
+        located = [locate(self.terms, candidate) for candidate in candidates]
+        self.weights = term_weights(query, located[:MIN_CANDIDATES])
+        self.own_terms = (1 << len(query.terms)) - 1
+        self.words = sum(1 << place for place, term in enumerate(self.terms) if not term.needs)
         self.admitting = sum(1 << place for place, term in enumerate(query.terms) if term.admits)
+        self.hits = list(map(self.weigh, located))
 
     def score(self, candidate: Candidate) -> Hit:
+        return self.weigh(locate(self.terms, candidate))
+
+    def weigh(self, hit: Hit) -> Hit:
         """BM25 over the body, plus what the note is about, plus its best sentence and passage."""
-        page = candidate.page
-        find, term_cuts, sentences = page.terms.find, page.term_cuts, len(page.kinds)
-        damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * len(page.text) / USUAL_NOTE_CHARS)
-        masks: dict[int, int] = {}
-        found = about_mask = 0
-        score, bit = 0.0, 1
-        for needle, weight, _, needs in self.query.terms:
-            if found & needs == needs:
-                count, at = 0, find(needle)
-                while at >= 0:
-                    sentence = bisect_right(term_cuts, at) % sentences
-                    masks[sentence] = masks.get(sentence, 0) | bit
-                    count += 1
-                    at = find(needle, at + 1)
-                if count:
-                    found |= bit
-                    score += weight * count * (SATURATION + 1) / (count + damping)
-                if needle in page.about:
-                    found |= bit
-                    about_mask |= bit
-            bit <<= 1
+        candidate, counts, masks, about_mask = hit[:4]
+        weights, found = self.weights, (sum(counts) | about_mask) & self.words
         if not found & self.admitting:
-            return Hit(0.0, candidate, masks)
-        score += ABOUT_WEIGHT * self.weights[about_mask] + self.closeness(page, masks)
-        score *= 1 - COVERAGE_WEIGHT * (1 - self.weights[found & self.singles] / self.weights[self.singles])
+            return hit
+        damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * len(candidate.page.text) / USUAL_NOTE_CHARS)
+        score = (SATURATION + 1) * sum([weights[bit] * count / (count + damping) for bit, count in counts.items()])
+        score += ABOUT_WEIGHT * weights[about_mask] + self.closeness(candidate.page, masks)
+        score *= 1 - COVERAGE_WEIGHT * (1 - weights[found] / weights[self.words])
         score *= (CORE_BOOST if candidate.core else 1) * (INDEX_FILE_PENALTY if candidate.is_index else 1)
-        return Hit(score, candidate, masks, about_mask)
+        return Hit(candidate, counts, masks, about_mask, score)
 
     def closeness(self, page: Page, masks: dict[int, int]) -> float:
         if not masks:
             return 0.0
-        weigh, cuts = self.weights.__getitem__, page.cuts
-        windows, reach = set(), []  # type: set[int], list[tuple[int, int]]
-        for sentence in sorted(masks):
-            start, mask = cuts[sentence], masks[sentence]
-            reach.append((start + PASSAGE_REACH_CHARS, mask))
-            for end, earlier in reversed(reach):
-                if end < start:
-                    break
-                mask |= earlier
-            windows.add(mask | masks.get(page.kinds.rfind(HEADING, 0, sentence), 0))
-        return SENTENCE_WEIGHT * max(map(weigh, masks.values())) + PASSAGE_WEIGHT * max(map(weigh, windows))
+        weigh, get, last = self.weights.__getitem__, masks.get, page.kinds.rfind
+        passages = [mask | get(at - 1, 0) | get(at - 2, 0) for at, mask in masks.items()]
+        if HEADING in page.kinds:
+            passages = [mask | get(last(HEADING, 0, at), 0) for at, mask in zip(masks, passages)]
+        return SENTENCE_WEIGHT * max(map(weigh, masks.values())) + PASSAGE_WEIGHT * max(map(weigh, passages))
 
     def links(self, hit: Hit) -> dict[str, float]:
         """Where a hit links to, each with how well the sentence around the link fits the query, from 0 to 1."""
@@ -1580,7 +1614,7 @@ class Scorer:
 
     def quotes_held(self, hit: Hit) -> int:
         page = hit.candidate.page
-        return sum(needle in page.terms or needle in page.about for needle in self.query.quoted)
+        return sum([needle in page.terms or needle in page.about for needle in self.query.quoted])
 
     def order(self, hits: Iterable[Hit]) -> list[Hit]:
         """One hit a file, best first. Quoted phrases come before score, and the path settles ties."""
@@ -1595,7 +1629,7 @@ def favour_recent(hits: list[Hit]) -> list[Hit]:
     if len(days) < 2:
         return hits
     boosts = {day: RECENCY_BOOST ** (place / (len(days) - 1)) for place, day in enumerate(days)}
-    return [Hit(hit.score * boosts.get(hit.candidate.day, 1), *hit[1:]) for hit in hits]
+    return [Hit(*hit[:4], hit.score * boosts.get(hit.candidate.day, 1)) for hit in hits]
 
 
 def follow_link(source: Hit, target: Hit, fit: float) -> Hit:
@@ -1626,50 +1660,55 @@ CUT_MARK = "[… cut]"
 
 def carries(page: Page, sentence: int) -> tuple[float, float]:
     """How much worth passes from the sentence before this one to it, and back."""
-    before, kind = page.kinds[sentence - 1], page.kinds[sentence]
-    if kind == HEADING:
-        return 0.0, 0.0
-    tail = page.text[max(0, page.cuts[sentence] - 4) : page.cuts[sentence]]
-    last = tail.rstrip()[-1:]
-    if kind == CODE or last == ":":
+    if (kind := page.kinds[sentence]) != PROSE:
+        return (BOUND_CARRY, BOUND_CARRY) if kind == CODE else (0.0, 0.0)
+    before, previous = page.kinds[sentence - 1], span_text(page, sentence - 1, sentence)
+    last = previous.rstrip()[-1:]
+    if last == ":":
         return BOUND_CARRY, BOUND_CARRY
     if before == HEADING or last == "?":
         return BOUND_CARRY, PARAGRAPH_CARRY
-    if tail.endswith("\n\n") or before == CODE:
+    if before == CODE or previous[-2:] == "\n\n":
         return PARAGRAPH_CARRY, PARAGRAPH_CARRY
     return FORWARD_CARRY, BACKWARD_CARRY
 
 
-def sentence_worths(hit: Hit, weights: MaskWeights) -> dict[int, float]:
+def sentence_worths(hit: Hit, scorer: Scorer) -> dict[int, float]:
     """QMD's passage, else the sentences that match, else the start of the note."""
-    shown = hit.about_mask
-    worths = {
-        sentence: weights[mask] - (1 - SHOWN_TERM_WEIGHT) * weights[mask & shown] for sentence, mask in hit.masks.items()
+    page, weights, own_terms = hit.candidate.page, scorer.weights, scorer.own_terms
+    if hit.passage or not sum(hit.counts) & own_terms:
+        return dict.fromkeys(hit.passage or [0], 1.0)
+    boost = OPENING_BOOST * OPENING_SENTENCES * weights[hit.about_mask & own_terms] / weights[own_terms]
+    local = MaskWeights({bit: weights[bit] / count**REPEAT_POWER for bit, count in hit.counts.items()})
+    is_link_line = re.compile(r"[-*] \[(?:\[|[^\]\n]{1,200}\]\()").match
+    return {
+        at: local[mask] * (1 + boost / (OPENING_SENTENCES + at)) * (LINK_LINE_WEIGHT if is_link_line(page.text, page.cuts[at]) else 1)
+        for at, mask in hit.masks.items()
+        if mask & own_terms
     }
-    return dict.fromkeys(hit.passage, 1.0) or worths or {0: 1.0}
 
 
 def choose_sentences(page: Page, worths: dict[int, float]) -> list[int]:
-    """Take the best sentence, offer its neighbours a share of its worth, and repeat until the snippet is full."""
-    offers = [(-worth, sentence) for sentence, worth in worths.items()]
-    heapify(offers)
+    """Take the best sentence, offer its neighbours a share of its worth, and repeat until two do not fit."""
+    offers = sorted([(-worth, at) for at, worth in worths.items()])  # a heap, most worth first
     chosen: set[int] = set()
-    cuts, room, misses = page.cuts, SNIPPET_CHARS + len(GAP), 0
+    cuts, gap, last, misses = page.cuts, len(GAP), len(page.kinds) - 1, 0
+    room = SNIPPET_CHARS + gap
     while offers and misses < 2:
-        debt, sentence = heappop(offers)
-        if sentence in chosen:
+        offer, at = heappop(offers)
+        if at in chosen:
             continue
-        neighbours = (sentence - 1 in chosen) + (sentence + 1 in chosen)
-        size = cuts[sentence + 1] - cuts[sentence] + len(GAP) * (1 - neighbours)
+        joins_before, joins_after = at - 1 in chosen, at + 1 in chosen
+        size = cuts[at + 1] - cuts[at] + gap * (1 - joins_before - joins_after)
         if size > room:
             misses += 1
             continue
-        chosen.add(sentence)
+        chosen.add(at)
         room -= size
-        if sentence + 1 < len(page.kinds) and sentence + 1 not in chosen:
-            heappush(offers, (debt * carries(page, sentence + 1)[0] - OWN * worths.get(sentence + 1, 0), sentence + 1))
-        if sentence and sentence - 1 not in chosen:
-            heappush(offers, (debt * carries(page, sentence)[1] - OWN * worths.get(sentence - 1, 0), sentence - 1))
+        if at < last and not joins_after:
+            heappush(offers, (offer * carries(page, at + 1)[0] - OWN_WORTH_SHARE * worths.get(at + 1, 0), at + 1))
+        if at and not joins_before:
+            heappush(offers, (offer * carries(page, at)[1] - OWN_WORTH_SHARE * worths.get(at - 1, 0), at - 1))
     return sorted(chosen)
 
 
@@ -1699,10 +1738,10 @@ def body_around(candidate: Candidate, sentence: int) -> tuple[str, bool]:
     return "\n".join(filter(None, pieces)), True
 
 
-def describe_hit(hit: Hit, weights: MaskWeights, full: bool) -> Json:
+def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
     """One result of the report."""
     candidate, page = hit.candidate, hit.candidate.page
-    worths = sentence_worths(hit, weights)
+    worths = sentence_worths(hit, scorer)
     best = min(worths, key=lambda sentence: (-worths[sentence], sentence))
     snippet, is_cut = body_around(candidate, best) if full else (snippet_of(page, worths), False)
     result = {
@@ -2893,17 +2932,20 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
     return {note_id for note_id, _, _ in notes}
 
 
-def keyword_hits(tables: Tables, scorer: Scorer, admitted: set[int] | None, limit: int) -> list[Hit]:
-    """FTS5 proposes, the scorer orders, and the best hit's links are followed."""
-    wanted, pool = max(limit, Request().limit) + SPARE_CANDIDATES, dict[int, Hit]()
-    for match in fts_queries(scorer.query):
-        for page_id in tables.propose(match, 2 * wanted) if len(pool) < wanted else ():
-            note_id = page_id >> PAGE_BITS
-            if note_id not in pool and (admitted is None or note_id in admitted):
-                if (hit := scorer.score(tables.load(page_id))).score:
-                    pool[note_id] = hit
-                if len(pool) == wanted:
-                    break
+def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, limit: int) -> list[Candidate]:
+    """The best page of each note that FTS5 proposes."""
+    wanted, pages = max(MIN_CANDIDATES, limit + SPARE_CANDIDATES), dict[int, int]()
+    for page_id in (page_id for match in fts_queries(query) for page_id in tables.propose(match, 2 * wanted)):
+        if admitted is None or page_id >> PAGE_BITS in admitted:
+            pages.setdefault(page_id >> PAGE_BITS, page_id)
+            if len(pages) == wanted:
+                break
+    return list(map(tables.load, pages.values()))
+
+
+def keyword_hits(tables: Tables, scorer: Scorer, admitted: set[int] | None) -> list[Hit]:
+    """The candidates in order, after following the best one's links."""
+    pool = {hit.candidate.id >> PAGE_BITS: hit for hit in scorer.hits if hit.score}
     for source in scorer.order(pool.values())[:1]:
         links = sorted(scorer.links(source).items(), key=lambda link: -link[1])
         for target, fit in links[:MAX_LINKS_FOLLOWED]:
@@ -2960,15 +3002,15 @@ def search(space: Workspace, request: Request) -> Json:
 
     def answer(tables: Tables) -> Json:
         warnings = [*qmd_warnings, *problem_warnings(index.problems(tables))]
-        scorer = Scorer(QueryPlanner(request.query, tables).plan())
-        admitted = admitted_notes(space, tables, request, warnings)
-        hits = keyword_hits(tables, scorer, admitted, request.limit)
+        query, admitted = QueryPlanner(request.query, tables).plan(), admitted_notes(space, tables, request, warnings)
+        scorer = Scorer(query, find_candidates(tables, query, admitted, request.limit))
+        hits = keyword_hits(tables, scorer, admitted)
         if request.mode != "keyword":
             vector = space.qmd.hits(nearest, tables, scorer)
             vector = [hit for hit in vector if admitted is None or hit.candidate.id >> PAGE_BITS in admitted]
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
             hits = mix_hits(request._replace(mode="hybrid") if qmd_warnings else request, scorer, hits, vector, warnings)
-        results = [describe_hit(hit, scorer.weights, request.full) for hit in hits[: request.limit]]
+        results = [describe_hit(hit, scorer, request.full) for hit in hits[: request.limit]]
         return search_report(space.root, request, scorer.query, results, warnings)
 
     return index.use(answer)
@@ -2982,8 +3024,9 @@ def forgotten_hits(git: Git, request: Request, removals: list[Removal], present:
         for removal in removals:
             past.add(removal.path, removal_text(removal))
         past.save_spellings()
-        scorer = Scorer(QueryPlanner(request.query, past, present).plan())
-        proposed = (page >> PAGE_BITS for match in fts_queries(scorer.query) for page in past.propose(match, 200))
+        query = QueryPlanner(request.query, past, present).plan()
+        scorer = Scorer(query, find_candidates(past, query, None, 0))
+        proposed = (page >> PAGE_BITS for match in fts_queries(query) for page in past.propose(match, 200))
         for number in dict.fromkeys(proposed):
             removal = removals[number - 1]
             old_text = note_text(removal.path, read_blob(reader, removal.blob))[0]
@@ -3005,7 +3048,7 @@ def history(space: Workspace, request: Request) -> Json:
     scorer, hits = space.index_for(request).use(lambda present: forgotten_hits(git, request, removals, present))
 
     def describe(hit: Hit) -> Json:
-        removal, result = removals[hit.candidate.id >> PAGE_BITS], describe_hit(hit, scorer.weights, request.full)
+        removal, result = removals[hit.candidate.id >> PAGE_BITS], describe_hit(hit, scorer, request.full)
         snippet = re.sub(r"\n{3,}", "\n\n", result["snippet"])
         return result | {"snippet": snippet, "commit": removal.commit, "date": removal.date, "subject": removal.subject}
 
@@ -3172,8 +3215,9 @@ def result_lines(title: str, result: Json, style: Style) -> Iterator[str]:
     for label in ("description", "heading"):
         if result[label]:
             yield f"  {label}: {style.paint('text', printable(' '.join(result[label].split())))}"
-    for line in result["snippet"].split("\n") if result["snippet"] else ():
-        yield QUOTE_BAR + style.paint("text", printable(line)) if line else QUOTE_BAR.rstrip()
+    if result["snippet"]:
+        lines = "\n".join(map(printable, result["snippet"].split("\n")))
+        yield QUOTE_BAR + style.paint("text", lines).replace("\n", "\n" + QUOTE_BAR)
     for other in result.get("also", ()):
         yield from result_lines("  also", other | {"description": ""}, style)
 

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+# One set of environments for each Python, so that PYTHON=... always takes effect.
+ENVS := .cache/python-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+NODE_BIN := $(CURDIR)/.cache/node/node_modules/.bin
+MODEL := $(CURDIR)/.cache/test-model.gguf
+FUZZ_SECONDS ?= 600
+export HYPOTHESIS_STORAGE_DIRECTORY := .cache/hypothesis
+
+.PHONY: test lint test-integration bench fuzz dist clean
+
+test: $(ENVS)/test/ready
+	$(ENVS)/test/bin/python -m pytest tests --ignore tests/integration $(ARGS)
+
+lint: $(ENVS)/lint/ready
+	$(ENVS)/lint/bin/ruff check .
+	$(ENVS)/lint/bin/ruff format --check .
+	$(ENVS)/lint/bin/mypy --strict --cache-dir .cache/mypy memfs_search.py
+
+test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL)
+	PATH="$(NODE_BIN):$$PATH" TEST_MODEL="$(MODEL)" $(ENVS)/integration/bin/python -m pytest tests/integration $(ARGS)
+
+bench: $(ENVS)/test/ready
+	PATH="$$PATH:$(NODE_BIN)" PYTHONPATH=.:tests $(ENVS)/test/bin/python tests/bench/speed.py $(ARGS)
+
+fuzz: $(ENVS)/fuzz/ready
+	for target in frontmatter passages query request; do \
+	  PYTHONPATH=. $(ENVS)/fuzz/bin/python tests/fuzz.py $$target \
+	    -max_total_time=$(FUZZ_SECONDS) -timeout=5 -artifact_prefix=.cache/ || exit 1; \
+	done
+
+dist:
+	PYTHONPATH=. $(PYTHON) -B tests/build_dist.py dist/memfs-search
+
+clean:
+	rm -rf .cache dist
+
+$(ENVS)/test/ready: tests/requirements.txt
+$(ENVS)/lint/ready: tests/requirements-lint.txt
+$(ENVS)/fuzz/ready: tests/requirements-fuzz.txt
+$(ENVS)/integration/ready: tests/integration/requirements.txt tests/requirements.txt
+$(ENVS)/%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(addprefix -r ,$^)
+	touch $@
+
+.cache/node/ready: tests/integration/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	cd $(@D) && npm install --no-audit --no-fund --loglevel=error
+	touch $@
+
+$(MODEL): tests/integration/make_test_model.py | $(ENVS)/integration/ready
+	$(ENVS)/integration/bin/python $< $@

@@ -1,0 +1,139 @@
+"""Drive memfs_search.py from outside, as a shell or a host does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+SCRIPT = PROJECT / "memfs_search.py"
+COMMAND = [sys.executable, str(SCRIPT)]
+
+
+def note(body, **fields):
+    return "".join(["---\n", *(f"{key}: {value}\n" for key, value in fields.items()), "---\n", body, "\n"])
+
+
+def filler(lines):
+    return "".join(f"Watered plant number {number} and swept the floor.\n" for number in range(lines))
+
+
+def paths(report):
+    return [result["path"] for result in report["results"]]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return outcome
+
+
+def processes(marker):
+    """Ids of the live processes whose command line holds `marker`."""
+    table = subprocess.run(["ps", "-Aww", "-o", "pid=,args="], capture_output=True, text=True, errors="replace").stdout
+    return [int(line.split()[0]) for line in table.splitlines() if str(marker) in line]
+
+
+class Memory:
+    """A memory folder, and a home of its own for the programs that search it."""
+
+    def __init__(self, home, root=None):
+        self.home, self.root = Path(home), Path(root or Path(home) / "memory")
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(home), "MEMORY_DIR": str(self.root), "LANG": "C.UTF-8"}
+        self.env["GIT_CONFIG_NOSYSTEM"] = "1"
+
+    def write(self, files):
+        """None deletes a file."""
+        for name, content in files.items():
+            path = self.root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if content is None:
+                path.unlink()
+            else:
+                path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return self
+
+    def run(self, *argv, stdin="", env=None, **options):
+        env = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
+        options = {"cwd": self.home, "timeout": 120, "encoding": "utf-8"} | options
+        return subprocess.run([*COMMAND, *map(str, argv)], input=stdin, env=env, capture_output=True, **options)
+
+    def json(self, *argv, **options):
+        return json.loads(self.run("--json", *argv, **options).stdout)
+
+    def search(self, query, **arguments):
+        report = self.json(stdin=json.dumps({"query": query, **arguments}))
+        assert report["ok"], report
+        return report
+
+    def find(self, query, **arguments):
+        return paths(self.search(query, **arguments))
+
+    def git(self, *argv, env=None, check=True):
+        options = {"cwd": self.root, "env": self.env | (env or {}), "capture_output": True, "encoding": "utf-8"}
+        return subprocess.run(["git", *map(str, argv)], check=check, **options).stdout.strip()
+
+    def init(self, name="Ada"):
+        self.git("init", "--initial-branch=main")
+        return self.identify(name)
+
+    def identify(self, name):
+        self.git("config", "user.name", name)
+        self.git("config", "user.email", "agent@example.org")
+        return self
+
+    def commit(self, files, subject="Edit", date="2026-01-01"):
+        self.write(files).git("add", "--all")
+        dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"{date}T12:00:00Z")
+        self.git("commit", "--allow-empty", "--no-verify", "--message", subject, env=dates)
+        return self.git("rev-parse", "HEAD")
+
+    @property
+    def cache(self):
+        return Path(self.json("--status")["index"]).parent
+
+
+class Server:
+    """A `--mcp` child."""
+
+    def __init__(self, memory, handshake=True):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.child = subprocess.Popen([*COMMAND, "--mcp"], env=memory.env, encoding="utf-8", **pipes)
+        self.last_id = 0
+        if handshake:
+            self.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}})
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.child.communicate(timeout=30)
+
+    def write(self, line):
+        print(line, file=self.child.stdin, flush=True)
+
+    def read(self):
+        return json.loads(self.child.stdout.readline())
+
+    def send(self, method, params, **message):
+        self.write(json.dumps({"jsonrpc": "2.0", "method": method, "params": params, **message}))
+
+    def request(self, method, params):
+        self.last_id += 1
+        self.send(method, params, id=self.last_id)
+        return self.read()
+
+    def call(self, **arguments):
+        return self.request("tools/call", {"name": "memfs_search", "arguments": arguments})["result"]
+
+    def search(self, query, **arguments):
+        result = self.call(query=query, format="json", **arguments)
+        assert not result["isError"], result
+        return json.loads(result["content"][0]["text"])
+
+    def find(self, query, **arguments):
+        return paths(self.search(query, **arguments))

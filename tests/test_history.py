@@ -1,0 +1,79 @@
+import pytest
+
+import memfs_search
+from support import Memory, note, paths
+
+
+@pytest.fixture
+def repo(memory):
+    return memory.init()
+
+
+def recall(repo, query, **arguments):
+    return repo.search(query, action="history", **arguments)["results"]
+
+
+def test_overwritten_text_comes_with_the_commit_that_removed_it(repo):
+    repo.commit({"me é.md": note("# Home\nLives in Berlin. Has a cat.", description="Facts")})
+    commit = repo.commit({"me é.md": note("# Home\nLives in Paris. Has a cat.", description="Facts")}, "Move", "2026-02-03")
+    [result] = recall(repo, "where did I live")
+    expected = {"path": "me é.md", "line": 5, "snippet": "Lives in Berlin.", "heading": "Home", "description": "Facts"}
+    assert result.items() >= (expected | {"commit": commit, "subject": "Move"}).items()
+    assert result["date"].startswith("2026-02-03")
+    assert recall(repo, "cat") == [] and repo.find("Berlin") == []
+    assert "removed: 2026-02-03" in repo.run("--history", "berlin").stdout
+
+
+def test_text_that_moved_was_rewrapped_or_came_back_is_no_result(repo):
+    repo.commit({"a.md": "alpha one\nkept\n", "b.md": "bravo two three\nfour five\n", "c.md": "charlie\n", "d.md": "delta"})
+    repo.commit({"a.md": "kept\n", "z.md": "- alpha one\n", "b.md": "bravo two\nthree four five\n", "c.md": None})
+    repo.commit({"back.md": "charlie\n", "d.md": None, "renamed.md": "delta"})
+    assert recall(repo, "alpha bravo three charlie delta") == []
+
+
+def test_each_earlier_belief_is_shown_under_its_file(repo):
+    for month, city in enumerate(["Berlin", "Vienna", "Paris"], 1):
+        repo.commit({"me.md": f"Lives in {city}.\n"}, date=f"2026-0{month}-01")
+    [result] = recall(repo, "lives")
+    assert [version["snippet"] for version in (result, *result["also"])] == ["Lives in Vienna.", "Lives in Berlin."]
+    assert recall(repo, "lives", until="2026-02-15")[0]["snippet"] == "Lives in Berlin."
+
+
+def test_history_keeps_the_rules_on_files_words_and_filters(repo):
+    files = {"x/a.md": note("-- kubernetes\n@@ -1 +1 @@", type="old plan"), 'q"\t.md': "kubernetes", ".env.md": "kubernetes"}
+    files |= {"b.txt": "kubernetes", "node_modules/c.md": "kubernetes", "d.md": b"kubernetes\0"}
+    repo.commit(files)
+    repo.commit(dict.fromkeys(files))
+    assert sorted(repo.find("kuberentes", action="history")) == ['q"\t.md', "x/a.md"]
+    assert len(recall(repo, "kubernetes", assets=True)) == 3
+    assert len(recall(repo, "kubernetes", path="x")) == len(recall(repo, "kubernetes", where="type=old plan")) == 1
+    assert recall(repo, "type") == [] and recall(repo, "plan")
+
+
+def test_git_settings_and_an_inherited_git_dir_change_nothing(repo):
+    repo.commit({"é.md": "alpha\n"})
+    repo.commit({"é.md": "bravo\n"})
+    expected = repo.json("--history", "alpha")
+    for setting in ("color.ui=always", "diff.noprefix=true", "diff.external=false", "core.pager=false", "log.date=raw"):
+        repo.git("config", "--global", *setting.split("="))
+    other = Memory(repo.home, repo.home / "other").init()
+    assert repo.json("--history", "alpha", env={"GIT_DIR": other.root / ".git"}) == expected
+    assert paths(expected) == ["é.md"]
+
+
+def test_past_its_bound_history_searches_the_newest_commits_and_says_so(repo, monkeypatch):
+    for word in ("alpha", "bravo", "charlie", "delta"):
+        repo.commit({"a.md": word})
+    monkeypatch.setattr(memfs_search, "MAX_HISTORY_COMMITS", 2)
+    request = memfs_search.Request("history", "alpha bravo")
+    report = memfs_search.Session(repo.env).call(request, lambda: memfs_search.Memory(str(repo.root), "test"))
+    assert report["results"][0]["snippet"] == "bravo" and "newest 2 commits" in report["warnings"][0]
+
+
+def test_no_repository_no_git_and_no_commits(memory):
+    Memory(memory.home, memory.home).init()
+    assert memory.json("--history", "x")["error"]["code"] == "no_repository"
+    (memory.root / ".git").mkdir()
+    assert memory.json("--history", "x")["error"]["code"] == "git_failed"
+    assert memory.init().json("--history", "x", env={"PATH": ""})["error"]["code"] == "no_git"
+    assert recall(memory, "x") == []

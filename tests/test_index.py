@@ -1,0 +1,174 @@
+"""Nothing that happens to the files or to the index may make an answer stale or wrong."""
+
+import os
+import resource
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import memfs_search
+from support import COMMAND, Memory, Server, filler, paths
+
+
+def search_here(session, root, query):
+    return session.call(memfs_search.Request(query=query), lambda: memfs_search.Memory(str(root), "test"))
+
+
+def test_an_edit_that_keeps_size_and_time_is_seen(server, memory):
+    memory.write({"a.md": "alpha"})
+    time.sleep(memfs_search.CLOCK_TICK_NS / 1e9 + 0.1)
+    assert server.find("alpha")
+    before = os.stat(memory.root / "a.md")
+    memory.write({"a.md": "bravo"})
+    os.utime(memory.root / "a.md", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert server.find("bravo") and not server.find("alpha")
+
+
+def test_two_edits_in_one_clock_tick_are_seen(memory, monkeypatch):
+    now = time.time_ns()  # This disk's clock is too fine to show the fault.
+    monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_mode, info.st_size, now, now, info.st_ino))
+    session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
+    for word in ("alpha", "bravo", "delta"):
+        assert paths(search_here(session, memory.write({"a.md": word}).root, word)) == ["a.md"]
+
+
+def test_an_unchanged_memory_is_not_indexed_again(memory):
+    index = memory.write({"a.md": "alpha"}).cache / "notes.sqlite"
+    time.sleep(memfs_search.CLOCK_TICK_NS / 1e9 + 0.1)
+    memory.search("alpha")
+    before = index.stat().st_ctime_ns
+    assert memory.find("alpha") and index.stat().st_ctime_ns == before
+
+
+NAMES = st.sampled_from(["a.md", "b.md", "MEMORY.md", "system/c.md", "x/y/d.md", "x/2026-01-02.md"])
+WORDS = ["alpha", "deployment", "deployed", "bravo", "猫", "[[b]]", "# title\n", "a-b"]
+TEXTS = st.lists(st.sampled_from(WORDS), max_size=8).map(" ".join)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.sampled_from(["write", "write", "rename", "delete"]), NAMES, NAMES, TEXTS), max_size=12))
+def test_an_updated_index_answers_as_a_fresh_one(steps):
+    with tempfile.TemporaryDirectory() as home:
+        memory, kept = Memory(home), memfs_search.Session({"XDG_CACHE_HOME": f"{home}/kept"})
+        for step, name, other, text in steps:
+            if step == "write":
+                memory.write({name: text})
+            elif (memory.root / name).exists():
+                memory.write({other: ""} if step == "rename" and other != name else {})
+                os.replace(memory.root / name, memory.root / other if step == "rename" else f"{home}/deleted")
+            search_here(kept, memory.root, "alpha")
+        fresh = memfs_search.Session({"XDG_CACHE_HOME": f"{home}/fresh"})
+        for query in ("alpha bravo", "deploymnet", "猫 title", "a-b"):
+            assert search_here(kept, memory.root, query) == search_here(fresh, memory.root, query)
+
+
+def replace_keeping_times(index):
+    before = index.stat()
+    index.write_bytes(index.read_bytes().replace(b"alpha", b"omega"))
+    os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def empty_tables(index):
+    with closing(sqlite3.connect(index)) as db:
+        db.executescript("DELETE FROM pages; PRAGMA user_version = 99;")
+
+
+DAMAGE = {
+    "cut short": lambda index: os.truncate(index, index.stat().st_size // 2),
+    "junk": lambda index: index.write_bytes(os.urandom(50_000)),
+    "junk that SQLite cannot see": replace_keeping_times,
+    "other tables": empty_tables,
+    "other version": lambda index: index.with_suffix(".sqlite.seal").write_text("0 0.1 ()"),
+    "deleted": lambda index: index.unlink(),
+    "folder deleted": lambda index: shutil.rmtree(index.parent),
+    "a folder in its place": lambda index: (index.unlink(), index.mkdir()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("first", ["server", "shell"])
+def test_a_damaged_index_changes_no_answer(server, memory, damage, first):
+    memory.write({"a.md": "alpha", "b.md": filler(50)})
+    expected = server.search("alpha")
+    DAMAGE[damage](memory.cache / "notes.sqlite")
+    searchers = [server, memory] if first == "server" else [memory, server]
+    assert [searcher.search("alpha") for searcher in searchers] == [expected, expected]
+
+
+def test_a_restored_backup_is_searched_as_it_is(server, memory):
+    memory.init().write({"a.md": "alpha"}).search("alpha")
+    shutil.copytree(memory.root, memory.home / "backup")
+    assert memory.write({"a.md": "bravo"}) and server.find("bravo")
+    shutil.rmtree(memory.root)
+    shutil.copytree(memory.home / "backup", memory.root)
+    assert server.find("alpha") and not server.find("bravo")
+
+
+def test_a_kill_at_any_point_changes_no_answer(memory):
+    for attempt in range(8):
+        memory.write({f"{n}.md": f"{filler(300)} round{attempt} mark{n}" for n in range(40)})
+        child = subprocess.Popen([*COMMAND, "x"], env=memory.env, stdout=subprocess.DEVNULL)
+        time.sleep(0.04 + attempt * 0.025)
+        child.kill()
+        child.wait()
+        assert len(memory.find(f"round{attempt}", limit=50)) == 40
+
+
+def test_search_works_on_a_full_disk(memory):
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    memory.write({"a.md": "alpha"}).search("alpha")
+    memory.write({"b.md": filler(900) + "bravo"})
+    assert paths(memory.json("bravo", preexec_fn=fill_disk)) == memory.find("bravo") == ["b.md"]
+
+
+def test_search_stays_fresh_where_no_cache_can_be_written(memory):
+    memory.env["XDG_CACHE_HOME"] = "/dev/null/cache"
+    with Server(memory.write({"a.md": "alpha"})) as server:
+        assert server.find("alpha")
+        assert memory.write({"a.md": "bravo"}) and server.find("bravo") and not server.find("alpha")
+    assert memory.json("--status")["index"].startswith("in memory")
+
+
+def test_sixteen_searches_and_a_writer_from_a_cold_start(memory):
+    memory.write({f"notes/{n}.md": f"{filler(30)} mark{n}x" for n in range(200)})
+    done = threading.Event()
+
+    def churn():
+        while not done.wait(0.002):
+            memory.write({"notes/busy.md": f"{time.time()}", "gone/soon.md": "soon"})
+            shutil.rmtree(memory.root / "gone")
+
+    with ThreadPoolExecutor(17) as pool:
+        writer = pool.submit(churn)
+        try:
+            reports = list(pool.map(lambda n: memory.search(f"mark{n}x"), range(48)))
+        finally:
+            done.set()
+    writer.result()
+    assert [(paths(report)[0], report["warnings"]) for report in reports] == [(f"notes/{n}.md", []) for n in range(48)]
+
+
+def test_reindex_leaves_no_trace_of_deleted_text(memory):
+    memory.write({"a.md": "zanzibar", "b.md": "kept", "c.txt": "zanzibar"}).search("zanzibar", assets=True)
+    memory.search("zanzibar")
+    assert memory.write({"a.md": None, "c.txt": None}).json("--reindex")["markdown_files"] == 1
+    assert not any(b"zanzibar" in file.read_bytes() for file in memory.home.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+def test_the_cache_is_private(memory, in_git):
+    cache = (memory.init() if in_git else memory).write({"a.md": "x"}).cache
+    assert cache.parent == (memory.root / ".git" if in_git else memory.home / ".cache/memfs-search")
+    assert cache.stat().st_mode & 0o777 == 0o700
+    assert {file.stat().st_mode & 0o777 for file in cache.iterdir()} == {0o600}
