@@ -40,7 +40,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from heapq import heappop, heappush
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, filterfalse, groupby, islice, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
@@ -48,9 +48,7 @@ if TYPE_CHECKING:
     import subprocess
     import threading
 
-# ======================================================================================================================
-# 1. Limits and weights
-# ======================================================================================================================
+# ==== 1. Limits and weights ===========================================================================================
 
 VERSION = "1.0.0"
 INDEX_FORMAT = 1  # Raise it when the tables or the analysis of text change.
@@ -60,6 +58,7 @@ MAX_REQUEST_BYTES = 2**20
 MAX_HEADER_CHARS = 64_000
 MAX_QUERY_CHARS = 4_000
 MAX_QUERY_TERMS = 32  # A pasted paragraph is searched by its rarest words.
+MAX_PHRASE_WORDS = 32
 MAX_LIST_ITEMS = 100
 MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
@@ -81,7 +80,8 @@ EMBED_WAIT_SECONDS = 7
 # What a term of the query is worth, as a share of its rarity.
 RARITY_POWER = 0.7  # Under 1, so that one rare word does not outvote all the others.
 PART_WEIGHT = 0.4  # one part of an identifier, or one character of a Chinese word
-EXACT_WEIGHT = 0.6  # an identifier exactly as typed
+EXACT_WEIGHT = 0.8
+SPLIT_WEIGHT = 0.6  # an identifier's parts in order, however they are joined  # an identifier exactly as typed
 PREFIX_WEIGHT = 0.3  # a longer word that starts with the query's
 FILLER_WEIGHT = 0.3
 STOP_WEIGHT = 0.4
@@ -104,6 +104,7 @@ ABOUT_WEIGHT = 1.1  # a term in the path, frontmatter or title
 SENTENCE_WEIGHT = 0.3  # the best sentence
 PASSAGE_WEIGHT = 0.6  # the best three sentences in a row, with their heading
 COVERAGE_WEIGHT = 0.5  # the share of the score that depends on how much of the query is found
+TYPED_FORM_BOOST = 1.1  # a short query's words as typed: universe, not only university
 CORE_BOOST = 1.05
 RECENCY_BOOST = 1.02  # the newest dated candidate against the oldest
 INDEX_FILE_PENALTY = 0.6
@@ -128,9 +129,7 @@ OPENING_SENTENCES = 4  # The boost has halved by here.
 VECTOR_WEIGHT = 0.3
 VECTOR_RANK_OFFSET = 2
 
-# ======================================================================================================================
-# 2. Records and the error
-# ======================================================================================================================
+# ==== 2. Records and the error ========================================================================================
 
 Json = dict[str, Any]
 Env = Mapping[str, str]
@@ -143,7 +142,7 @@ class MemfsError(Exception):
 
     def __init__(self, code: str, cause: str, fix: str) -> None:
         super().__init__(f"{cause} {fix}")
-        self.code = code
+        self.code, self.cause = code, cause
 
 
 class Request(NamedTuple):
@@ -219,6 +218,7 @@ class Query(NamedTuple):
     terms: list[Term]  # weighed by their rarity in the whole memory
     hints: list[Term]  # phrases and stop words, still to be weighed by their rarity among the candidates
     quoted: list[str]  # needles of the phrases in quotes
+    typed: list[str]  # a short query's words, unstemmed
     unknown: list[str]
     warnings: list[str]
 
@@ -255,9 +255,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-# ======================================================================================================================
-# 3. Finding the memory
-# ======================================================================================================================
+# ==== 3. Finding the memory ===========================================================================================
 
 
 class NoMemoryError(MemfsError):
@@ -269,7 +267,7 @@ class NoMemoryError(MemfsError):
 
 
 def home_path(env: Env, variable: str, default: str) -> str:
-    return env.get(variable) or os.path.expanduser(f"~/{default}")
+    return os.path.abspath(env.get(variable) or os.path.expanduser(f"~/{default}"))
 
 
 def letta_dir(env: Env) -> str:
@@ -366,13 +364,16 @@ def host_memory(env: Env, context: Json) -> Memory:
     raise NoMemoryError("Letta Code named no agent and no memory.", fix="Select an agent, or update Letta Code.")
 
 
-def cache_dir(root: str, env: Env) -> str:
-    """Inside .git where possible: there the cache is guarded, sandboxed and deleted with the memory."""
-    if os.path.isdir(git_dir := os.path.join(root, ".git")):
-        return os.path.join(git_dir, "memfs-search")
+def outside_cache_dir(root: str, env: Env) -> str:
     real = os.fsencode(os.path.realpath(root))
     name = f"{zlib.crc32(real):08x}{zlib.adler32(real):08x}"
     return os.path.join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search", name)
+
+
+def cache_dir(root: str, env: Env) -> str:
+    """Inside .git where possible: there Letta guards the cache as it guards the memory."""
+    git_dir = os.path.join(root, ".git")
+    return os.path.join(git_dir, "memfs-search") if os.path.isdir(git_dir) else outside_cache_dir(root, env)
 
 
 def make_private_dir(path: str) -> None:
@@ -420,9 +421,7 @@ def is_core(path: str, root_layout: bool) -> bool:
     return is_note_name(path) and ("/" not in path if root_layout else path.startswith("system/"))
 
 
-# ======================================================================================================================
-# 4. Markdown (pure)
-# ======================================================================================================================
+# ==== 4. Markdown (pure) ==============================================================================================
 
 # Patterns are strings, which `re` compiles on first use: most runs need few of them.
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
@@ -439,8 +438,9 @@ HEADING, CODE, PROSE = "h", "c", "p"
 
 MONTHS = "january february march april may june july august september october november december".split()
 NUMERIC_DATE = r"(?<!\d)(?:((?:19|20)\d\d)([-_./ ]?)(\d\d?)\2(\d\d?)|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
+SHORT_MONTH = "jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
 SPOKEN_DATE = (
-    r"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{0,2}(?:of )?)?(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)"
+    rf"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{{0,2}}(?:of )?)?({SHORT_MONTH})"
     r"([a-z]*)(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
 )
 
@@ -463,7 +463,8 @@ def parse_scalar(text: str) -> str:
 
 def fold_lines(lines: Sequence[str], quoted: bool = False) -> str:
     """YAML's folding: a line break is a space, an empty line is a break, and indented lines keep theirs."""
-    pieces, previous, blanks = [], "", 0
+    pieces: list[str] = []
+    previous, blanks = "", 0
     for line in lines:
         if not line:
             blanks += 1
@@ -613,12 +614,12 @@ def cut_sentences(text: str, boundary: str = SENTENCE_END) -> Iterator[str]:
         start = end
 
 
-def cut_pages(body: str) -> Iterator[tuple[str, list[str]]]:
+def cut_pages(body: str, is_markdown: bool = True) -> Iterator[tuple[str, list[str]]]:
     """The body as (kinds, sentences) for each page. Even an empty body has one."""
     kinds: list[str] = []
     sentences: list[str] = []
     size = 0
-    for kind, block in cut_blocks(body):
+    for kind, block in cut_blocks(body) if is_markdown else [(CODE, body)]:
         for sentence in cut_sentences(block, SENTENCE_END if kind == PROSE else r"\n+"):
             if size >= PAGE_CHARS:
                 yield "".join(kinds), sentences
@@ -704,9 +705,7 @@ def link_targets(text: str) -> list[str]:
     return [target.replace("%20", " ") for target in targets if target and "://" not in target]
 
 
-# ======================================================================================================================
-# 5. Words: one analysis for notes and queries
-# ======================================================================================================================
+# ==== 5. Words: one analysis for notes and queries ====================================================================
 
 STOP_WORDS = frozenset(
     """a about after again all also am an and any are arent as at be because been before being between both but by can
@@ -718,7 +717,9 @@ STOP_WORDS = frozenset(
 )
 EVERYWHERE = frozenset("a and for i in is it of on that the to with".split())  # not worth looking for
 # How people ask, rather than what they ask about.
-FILLER_WORDS = frozenset("anything know kind mention please recall remember said say something tell thing things".split())
+FILLER_WORDS = frozenset(
+    "anything know kind mention please recall remember said say something tell thing things".split()
+)
 IRREGULAR_FORMS = dict(
     pair.split(":")
     for pair in """ate:eat eaten:eat became:become began:begin begun:begin bought:buy broke:break broken:break
@@ -759,7 +760,7 @@ COMPOUND = rf"((?<!{LETTER})(?:--?|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTE
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
 WRAPPING = "\"'`*_,;:!?()[]{}<>|"
-BREAK = "\0"  # Parts sentences while they are analysed together; no text that we index holds it.
+BREAK, ASIDE = "\0", "\1"  # Markers for analysing many sentences in one pass; no term holds either.
 
 
 def gram_size(char: str) -> int:
@@ -811,8 +812,8 @@ def camel_parts(word: str) -> list[str]:
 
 def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     """The words in a run of non-spaces, and its extra terms: identifiers as a whole, and camelCase in parts."""
-    bare = chunk.strip(WRAPPING).rstrip(".")
-    if bare.isascii() and (bare.isdigit() or (bare.isalpha() and (bare.islower() or bare.istitle()))):
+    bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".").removesuffix("'s")
+    if bare.isascii() and (bare.isalpha() and (bare.islower() or bare.istitle() or bare.isupper()) or bare.isdigit()):
         return [bare.lower()], []
     text = fold(chunk)
     if "'" in text:
@@ -844,7 +845,9 @@ class Stemmer:
     def __init__(self) -> None:
         self.db = sqlite3.connect(":memory:", isolation_level=None)
         try:
-            self.db.execute("CREATE VIRTUAL TABLE words USING fts5(text, content='', tokenize='porter ascii')")
+            self.db.execute(
+                "CREATE VIRTUAL TABLE words USING fts5(text, content='', columnsize=0, tokenize='porter ascii')"
+            )
         except sqlite3.OperationalError as error:
             fix = "Use a Python from python.org, Homebrew or your Linux distribution."
             raise MemfsError("no_fts5", f"This Python's SQLite has no FTS5 ({error}).", fix) from None
@@ -856,7 +859,10 @@ class Stemmer:
         if english:
             self.db.execute("BEGIN")
             try:
-                self.db.execute("INSERT INTO words VALUES (?)", [" ".join(map(IRREGULAR_FORMS.get, english, english))])
+                self.db.execute(
+                    "INSERT INTO words (rowid, text) VALUES (1, ?)",
+                    [" ".join(map(IRREGULAR_FORMS.get, english, english))],
+                )
                 for place, stem in self.db.execute("SELECT offset, term FROM stems").fetchall():
                     stems[english[place]] = stem + "e" if stem in STOP_WORDS else stem  # "used" is not "us"
             finally:
@@ -873,23 +879,23 @@ class Analyser:
 
     def forget(self) -> None:
         self.stems: dict[str, str] = {}
-        self.words = {BREAK: BREAK}
-        self.extras = {BREAK: BREAK}
+        self.chunks = {BREAK: f"{BREAK}{ASIDE}{BREAK}{ASIDE}"}  # chunk -> its words, then any extras between ASIDEs
 
     def learn(self, chunks: Iterable[str]) -> None:
-        new = {chunk: split_chunk(chunk) for chunk in set(chunks).difference(self.words)}
-        unstemmed = {word for words, extras in new.values() for word in words + extras}.difference(self.stems)
-        self.stems.update(self.stemmer.stems(unstemmed))
+        new = {chunk: split_chunk(chunk) for chunk in set(filterfalse(self.chunks.__contains__, chunks))}
+        words = [word for words, extras in new.values() for word in words + extras]
+        self.stems.update(self.stemmer.stems(filterfalse(self.stems.__contains__, words)))
         stem = self.stems.__getitem__
         for chunk, (words, extras) in new.items():
-            self.words[chunk] = " ".join(map(stem, words)) + " " if words else ""
-            self.extras[chunk] = " ".join(map(stem, extras)) + " " if extras else ""
+            terms = " ".join(map(stem, words)) + " " if words else ""
+            self.chunks[chunk] = f"{terms}{ASIDE}{' '.join(map(stem, extras))} {ASIDE}" if extras else terms
 
     def runs(self, sentences: Sequence[str]) -> list[str]:
         """The words of each sentence, then the extras of each. A space follows every term."""
         chunks = f" {BREAK} ".join(sentences).split()
         self.learn(chunks)
-        return "".join([*map(self.words.__getitem__, chunks), BREAK, *map(self.extras.__getitem__, chunks)]).split(BREAK)
+        pieces = "".join(map(self.chunks.__getitem__, chunks)).split(ASIDE)
+        return "".join([*pieces[::2], BREAK, *pieces[1::2]]).split(BREAK)
 
     def needle(self, text: str) -> str:
         """The words of `text` as they would stand in a page's terms."""
@@ -897,7 +903,7 @@ class Analyser:
 
     def pages(self, note: Note, body: str, first_line: int) -> Iterator[Page]:
         heading = ""
-        for number, (kinds, sentences) in enumerate(cut_pages(body)):
+        for number, (kinds, sentences) in enumerate(cut_pages(body, is_note_name(note.path))):
             title = sentences[kinds.index(HEADING)] if HEADING in kinds[:2] else ""
             about = [] if number else about_sentences(note, title)
             runs = self.runs(sentences + about)
@@ -937,9 +943,7 @@ def within_edits(first: str, second: str, edits: int) -> bool:
     return any(within_edits(*rest, edits - 1) for rest in rests)
 
 
-# ======================================================================================================================
-# 6. Files and their index
-# ======================================================================================================================
+# ==== 6. Files and their index ========================================================================================
 
 # No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
 stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
@@ -1101,7 +1105,7 @@ class Tables:
                 packed = (*page[:4], array("I", page.cuts), page.about, page.terms, array("I", page.term_cuts))
                 self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (page_id, *packed))
                 self.db.execute("INSERT INTO fts (rowid, about, terms) VALUES (?, ?, ?)", (page_id, *packed[5:7]))
-                if len(self.analyser.words) + len(self.analyser.stems) > MAX_REMEMBERED_CHUNKS:
+                if len(self.analyser.chunks) + len(self.analyser.stems) > MAX_REMEMBERED_CHUNKS:
                     self.save_spellings()
         return note_id
 
@@ -1111,7 +1115,9 @@ class Tables:
         for start in range(0, len(words), 400):
             batch = words[start : start + 400]
             values = ", ".join(["(?)"] * len(batch))
-            self.db.execute(f"INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {values})", batch)
+            self.db.execute(
+                f"INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {values})", batch
+            )
         self.analyser.forget()
 
     def remove(self, note_id: int) -> None:
@@ -1120,6 +1126,9 @@ class Tables:
             self.db.execute("INSERT INTO fts (fts, rowid, about, terms) VALUES ('delete', ?, ?, ?)", row)
         self.db.execute("DELETE FROM pages WHERE id >= ? AND id < ?", pages)
         self.db.execute("DELETE FROM notes WHERE id = ?", [note_id])
+
+    def note_count(self) -> int:
+        return int(self.value("SELECT count(*) FROM notes WHERE NOT skipped"))
 
     def count(self, needle: str) -> int:
         """How many pages hold a term or phrase."""
@@ -1151,8 +1160,8 @@ class Tables:
 
     def load(self, page_id: int) -> Candidate:
         path, core_in, *note, line, heading, text, kinds, cuts, about, terms, term_cuts = self.db.execute(
-            """SELECT path, core_in, description, day, is_index, conflict, first_line, heading, text, kinds, cuts, about,
-            terms, term_cuts FROM notes, pages WHERE notes.id = ? AND pages.id = ?""",
+            """SELECT path, core_in, description, day, is_index, conflict, first_line, heading, text, kinds, cuts,
+            about, terms, term_cuts FROM notes, pages WHERE notes.id = ? AND pages.id = ?""",
             (page_id >> PAGE_BITS, page_id),
         ).fetchone()
         cuts, term_cuts = memoryview(cuts).cast("I"), memoryview(term_cuts).cast("I")
@@ -1161,7 +1170,9 @@ class Tables:
 
     def linked(self, source: str, target: str) -> int | None:
         """The note that a link leads to: from its own folder, else from the root, else by a name that only one has."""
-        rows = self.db.execute("SELECT folder, id FROM notes WHERE name = ? AND NOT skipped ORDER BY path", [link_name(target)])
+        rows = self.db.execute(
+            "SELECT folder, id FROM notes WHERE name = ? AND NOT skipped ORDER BY path", [link_name(target)]
+        )
         named: dict[bytes, int] = dict(rows)
         for path in (os.path.join(os.path.dirname(source), target), target):
             path = os.path.normpath(path).lstrip("/")
@@ -1170,10 +1181,10 @@ class Tables:
         return named.popitem()[1] if len(named) == 1 and "/" not in target else None
 
     def spelled_like(self, word: str, edits: int) -> list[str]:
-        """Words that start or end as `word` does; one edit cannot change both ends."""
+        """Words that complete `word`, or start or end as it does: one edit cannot change both ends."""
         sql = """SELECT word FROM spellings WHERE (word BETWEEN ?1 AND ?1 || char(1114111) OR ending = ?2)
-            AND length(word) BETWEEN ?3 AND ?4"""
-        return [row[0] for row in self.db.execute(sql, (word[:2], word[-3:], len(word) - edits, len(word) + edits))]
+            AND (abs(length(word) - length(?3)) <= ?4 OR substr(word, 1, length(?3)) = ?3)"""
+        return [row[0] for row in self.db.execute(sql, (word[:2], word[-3:], word, edits))]
 
 
 @contextmanager
@@ -1349,9 +1360,7 @@ class Index:
         return [{"path": path, "cause": cause, "skipped": skipped} for path, cause, skipped in sorted(found)]
 
 
-# ======================================================================================================================
-# 7. Query
-# ======================================================================================================================
+# ==== 7. Query ========================================================================================================
 
 QUOTE_MARKS = '"“”„«»「」'
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
@@ -1363,6 +1372,7 @@ class Wish(NamedTuple):
     words: tuple[str, ...]  # several for a phrase
     share: float = 1.0
     admits: bool = True
+    is_word: bool = False  # a plain word, which may be cut short or misspelled
 
 
 def rarity(count: int, total: int) -> float:
@@ -1389,116 +1399,126 @@ def unspaced_wishes(run: list[str]) -> Iterator[Wish]:
 
 def chunk_wishes(chunk: str, keep_stop_words: bool) -> Iterator[Wish]:
     words, extras = split_chunk(chunk)
-    parts = [part for extra in extras if "^" in extra for part in extra.split("^")]
     is_ticket = len(words) == 2 and words[1].isdigit() and len(words[1]) > 2
     for unspaced, group in groupby(words, lambda word: gram_size(word[0]) > 0):
-        if unspaced:
-            yield from unspaced_wishes(list(group))
-            continue
-        for word in group:
-            if len(words) == 1 or not extras:
-                if keep_stop_words or extras or word not in STOP_WORDS:
-                    yield Wish((word,), FILLER_WEIGHT, False) if word in FILLER_WORDS and not keep_stop_words else Wish((word,))
-            elif word not in STOP_WORDS:
+        yield from unspaced_wishes(list(group)) if unspaced else ()
+        for word in () if unspaced else group:
+            if extras and len(words) > 1:
                 # The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket.
                 is_generic = len(word) < 3 if word.isdigit() else is_ticket
-                yield Wish((word,), PART_WEIGHT, not is_generic)
-    yield from (Wish((part,), PART_WEIGHT, len(parts) > 2) for part in parts if part not in STOP_WORDS)
-    yield from (Wish((extra,), EXACT_WEIGHT) for extra in extras if extra not in parts)
-    yield from (Wish(tuple(run), EXACT_WEIGHT) for run in (words, parts) if extras and len(run) > 1)
+                yield from [Wish((word,), PART_WEIGHT, not is_generic)] * (word not in STOP_WORDS)
+            elif keep_stop_words or extras or not (word in STOP_WORDS or word in FILLER_WORDS):
+                yield Wish((word,), is_word=True)
+            elif word in FILLER_WORDS:
+                yield Wish((word,), FILLER_WEIGHT, False)
+    if extras:
+        parts = [part for extra in extras if "^" in extra for part in extra.split("^")]
+        yield from (Wish((part,), PART_WEIGHT, len(parts) > 2) for part in parts if part not in STOP_WORDS)
+        yield from (Wish((extra,), EXACT_WEIGHT) for extra in extras if extra not in parts)
+        yield from (Wish(tuple(run), SPLIT_WEIGHT) for run in (words, parts) if len(run) > 1)
 
 
-def parse_wishes(text: str) -> list[Wish]:
-    """Stop words count only in phrases, unless they are all there is or are written as names: IT, Will."""
-    chunks = text.split()
-    wishes = []
+def parse_wishes(text: str) -> dict[str, list[Wish]]:
+    """By chunk. Stop words count on their own only if they are all there is, or are written as names: IT, Will."""
+    chunks, wishes = text.split(), dict[str, list[Wish]]()
     for before, chunk in zip([".", *chunks], chunks):
         is_name = chunk[0].isupper() and chunk[1:2].isalpha() and before[-1] not in ".!?:" and not text.isupper()
-        wishes += chunk_wishes(chunk, is_name and chunk not in ("AND", "OR", "NOT"))
-    return wishes if any(wish.admits for wish in wishes) else [wish for chunk in chunks for wish in chunk_wishes(chunk, True)]
+        if not wishes.get(chunk):
+            wishes[chunk] = list(chunk_wishes(chunk, is_name and chunk not in ("AND", "OR", "NOT")))
+    if any(wish.admits for group in wishes.values() for wish in group):
+        return wishes
+    return {chunk: list(chunk_wishes(chunk, True)) for chunk in chunks}
 
 
 def correct_typo(word: str, tables: Tables, analyser: Analyser) -> str | None:
     """The nearest word that a note holds, and among those the most common."""
     edits = 1 if len(word) < TWO_TYPOS_LETTERS else 2
     letters = set(word)
-    similar = (other for other in tables.spelled_like(word, edits) if len(letters ^ set(other)) <= edits + 1)
-    near = [other for other in similar if within_edits(word, other, edits)]
+    near = [
+        other
+        for other in tables.spelled_like(word, edits)
+        if other.startswith(word) or (len(letters ^ set(other)) <= edits + 1 and within_edits(word, other, edits))
+    ]
     for other in sorted(near, key=lambda it: (not within_edits(word, it, 1), -tables.count(analyser.needle(it)), it)):
         # The note that spelled it this way may be gone, while its stem lives on in another.
         chunks = (chunk for text in tables.sources(analyser.needle(other)) for chunk in text.split())
-        if any(other in sum(split_chunk(chunk), []) for chunk in chunks if other in chunk.lower() or not chunk.isascii()):
+        if any(
+            other in sum(split_chunk(chunk), []) for chunk in chunks if other in chunk.lower() or not chunk.isascii()
+        ):
             return other
     return None
 
 
 class QueryPlanner:
-    """Weighs a query's wishes against one index."""
+    """Weighs a query's wishes against one index. A word in `also_known` is never taken for a typo."""
 
-    def __init__(self, text: str, tables: Tables, known_elsewhere: Tables | None = None) -> None:
-        self.text, self.tables, self.known_elsewhere = text.replace(BREAK, " "), tables, known_elsewhere
+    def __init__(self, text: str, tables: Tables, also_known: Tables | None = None) -> None:
+        self.text, self.tables, self.also_known = text.replace(BREAK, " "), tables, also_known
         self.analyser = Analyser(tables.analyser.stemmer)
         self.analyser.learn(self.text.split())
+        self.is_short = len(self.text.split()) <= SHORT_QUERY_WORDS
         self.total = tables.value("SELECT count(*) FROM fts_docsize")
         self.terms: dict[str, Term] = {}
-        self.unknown: list[str] = []
         self.corrections: dict[str, str] = {}
 
-    def needle(self, words: Iterable[str]) -> str:
-        stems = (self.analyser.stems.get(word, word) for word in (self.corrections.get(word, word) for word in words))
-        return f" {' '.join(stems)} "
+    def needle(self, words: Sequence[str]) -> str:
+        corrected = [self.corrections.get(word, word) for word in words[:MAX_PHRASE_WORDS]]
+        return f" {' '.join(map(self.analyser.stems.get, corrected, corrected))} "
 
-    def add(self, needle: str, count: int, share: float, admits: bool = True) -> None:
-        if count and needle not in self.terms:
-            self.terms[needle] = Term(needle, share * rarity(count, self.total), admits)
+    def add(self, needle: str, share: float, admits: bool = True, above: int = 0) -> int:
+        """Make it a term if more than `above` pages hold it, and return how many do."""
+        if (count := self.tables.count(needle)) > above:
+            self.terms.setdefault(needle, Term(needle, share * rarity(count, self.total), admits))
+        return count
 
-    def add_word(self, wish: Wish, is_short_query: bool) -> None:
-        """The word itself and longer ones that start with it; failing both, a word that is spelled nearly so."""
+    def grant(self, wish: Wish) -> bool:
+        """Add what is wished for and words that start with it; failing both, a word spelled nearly so."""
         word, needle = wish.words[0], self.needle(wish.words)
-        count = self.tables.count(needle)
-        self.add(needle, count, wish.share, wish.admits)
-        if wish.share < 1 or len(wish.words) > 1:
-            return
+        count = self.add(needle, wish.share, wish.admits)
+        if not wish.is_word or (count and not self.is_short):
+            return bool(count)
         is_hash = len(word) > 6 and not word.isdigit() and not word.strip("0123456789abcdef")
-        if (is_short_query or not count) and len(word) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
-            longer = self.tables.count(f" {word}")
-            if longer > (count if needle == f" {word} " else 0):
-                self.add(f" {word}", longer, PREFIX_WEIGHT if count else wish.share)
-                return
-        if count or word in self.unknown:
-            return
-        may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha() and len(self.unknown) < MAX_QUERY_TERMS
-        if may_be_typo and not (self.known_elsewhere and self.known_elsewhere.count(needle)):
-            if better := correct_typo(word, self.tables, self.analyser):
-                self.corrections[word] = better
-                self.add(self.needle([word]), self.tables.count(self.needle([word])), wish.share)
-                return
-        self.unknown.append(word)
+        if len(word) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
+            count += self.add(f" {word}", PREFIX_WEIGHT if count else 1, above=count * (needle == f" {word} "))
+        may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha()
+        if count or not may_be_typo or (self.also_known and self.also_known.count(needle)):
+            return bool(count)
+        if better := correct_typo(word, self.tables, self.analyser):
+            self.corrections[word] = better
+            self.add(self.needle([word]), 1)
+        return bool(better)
 
     def hints(self, words: list[str], terms: list[Term]) -> Iterator[Term]:
         """Counting these over a large memory would take longer than all the rest of the search."""
         bit_of = {term.needle: 1 << place for place, term in enumerate(terms)}
         bits = [bit_of.get(self.needle([word]), 0) for word in words]
-        if len(words) > 2:
-            yield Term(self.needle(words), PHRASE_WEIGHT * min(len(words), MAX_QUERY_TERMS), needs=sum(set(bits)))
+        if 2 < len(words) <= MAX_PHRASE_WORDS:
+            yield Term(self.needle(words), PHRASE_WEIGHT * len(words), needs=sum(set(bits)))
         for pair, pair_bits in zip(zip(words, words[1:]), zip(bits, bits[1:])):
             if any(pair_bits) and all(bit or word in STOP_WORDS for word, bit in zip(pair, pair_bits)):
-                yield Term(self.needle(pair), PAIR_WEIGHT if all(pair_bits) else STOP_PAIR_WEIGHT, needs=sum(set(pair_bits)))
+                share = PAIR_WEIGHT if all(pair_bits) else STOP_PAIR_WEIGHT
+                yield Term(self.needle(pair), share, needs=sum(set(pair_bits)))
         yield from (Term(f" {word} ", STOP_WEIGHT) for word in words if word in STOP_WORDS and word not in EVERYWHERE)
 
     def plan(self) -> Query:
-        wishes = list(dict.fromkeys(parse_wishes(self.text)))
-        for wish in wishes:
-            self.add_word(wish, len(self.text.split()) <= SHORT_QUERY_WORDS)
+        unknown = []
+        for chunk, wishes in parse_wishes(self.text).items():
+            found = [self.grant(wish) and wish.share > PART_WEIGHT for wish in dict.fromkeys(wishes)]
+            if any(wish.admits for wish in wishes) and not any(found):
+                unknown.append(chunk.strip(WRAPPING + QUOTE_MARKS + "？。").rstrip("."))
         for date in find_dates(self.text):
-            for term in date_terms(date)[:2]:
-                self.add(f" {term} ", self.tables.count(f" {term} "), DATE_WEIGHT)
-        terms = sorted(self.terms.values(), key=lambda term: (not term.admits, -term.weight))[:MAX_QUERY_TERMS]
-        hints = [hint for hint in dict.fromkeys(self.hints(words_of(self.text), terms)) if hint.needle not in self.terms]
-        in_quotes = re.split(f"[{QUOTE_MARKS}]", self.text)[1:-1:2] if set(QUOTE_MARKS) & set(self.text) else []
+            if [self.add(f" {term} ", DATE_WEIGHT) for term in date_terms(date)[:2]][0]:
+                unknown = [chunk for chunk in unknown if not re.match(rf"\d|(?i:{SHORT_MONTH})", chunk)]
+        in_quotes = self.text.translate(dict.fromkeys(map(ord, QUOTE_MARKS), '"')).split('"')[1:-1:2]
         quoted = [self.needle(words) for words in map(words_of, in_quotes[:MAX_QUERY_TERMS]) if words]
+        for needle in quoted:
+            self.add(needle, 1)
+        terms = sorted(self.terms.values(), key=lambda term: (not term.admits, -term.weight))[:MAX_QUERY_TERMS]
+        words = words_of(self.text)
+        hints = [hint for hint in dict.fromkeys(self.hints(words, terms)) if hint.needle not in self.terms]
+        typed = [word for word in words if self.is_short and word.isascii() and word not in STOP_WORDS]
         warnings = [f'"{word}" occurs nowhere; searched for "{better}".' for word, better in self.corrections.items()]
-        return Query(terms, hints[:MAX_QUERY_TERMS], quoted, self.unknown, warnings)
+        return Query(terms, hints[:MAX_QUERY_TERMS], quoted, typed[:SHORT_QUERY_WORDS], unknown, warnings)
 
 
 def words_of(text: str) -> list[str]:
@@ -1514,9 +1534,7 @@ def fts_queries(query: Query) -> list[str]:
     return list(filter(None, dict.fromkeys([" AND ".join(quoted), " OR ".join(quoted), broad])))
 
 
-# ======================================================================================================================
-# 8. Ranking (pure)
-# ======================================================================================================================
+# ==== 8. Ranking (pure) ===============================================================================================
 
 
 class MaskWeights(dict[int, float]):
@@ -1549,6 +1567,10 @@ def locate(terms: Sequence[Term], candidate: Candidate) -> Hit:
             counts[bit] = count
         bit <<= 1
     return Hit(candidate, counts, masks, about_mask)
+
+
+def holds_word(text: str, word: str) -> bool:
+    return not all(rest[:1].isalpha() for rest in text.split(word)[1:])
 
 
 def term_weights(query: Query, sample: Sequence[Hit]) -> MaskWeights:
@@ -1591,6 +1613,9 @@ class Scorer:
         score += ABOUT_WEIGHT * weights[about_mask] + self.closeness(candidate.page, masks)
         score *= 1 - COVERAGE_WEIGHT * (1 - weights[found] / weights[self.words])
         score *= (CORE_BOOST if candidate.core else 1) * (INDEX_FILE_PENALTY if candidate.is_index else 1)
+        if self.query.typed:
+            text = f"{candidate.path} {candidate.description} {candidate.page.text} ".lower()
+            score *= TYPED_FORM_BOOST if all(holds_word(text, word) for word in self.query.typed) else 1
         return Hit(candidate, counts, masks, about_mask, score)
 
     def closeness(self, page: Page, masks: dict[int, int]) -> float:
@@ -1650,9 +1675,7 @@ def fuse(keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     return list(fused.values())
 
 
-# ======================================================================================================================
-# 9. Snippets (pure)
-# ======================================================================================================================
+# ==== 9. Snippets (pure) ==============================================================================================
 
 GAP = "\n…\n"
 CUT_MARK = "[… cut]"
@@ -1682,7 +1705,9 @@ def sentence_worths(hit: Hit, scorer: Scorer) -> dict[int, float]:
     local = MaskWeights({bit: weights[bit] / count**REPEAT_POWER for bit, count in hit.counts.items()})
     is_link_line = re.compile(r"[-*] \[(?:\[|[^\]\n]{1,200}\]\()").match
     return {
-        at: local[mask] * (1 + boost / (OPENING_SENTENCES + at)) * (LINK_LINE_WEIGHT if is_link_line(page.text, page.cuts[at]) else 1)
+        at: local[mask]
+        * (1 + boost / (OPENING_SENTENCES + at))
+        * (LINK_LINE_WEIGHT if is_link_line(page.text, page.cuts[at]) else 1)
         for at, mask in hit.masks.items()
         if mask & own_terms
     }
@@ -1756,9 +1781,7 @@ def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
     return result | {flag: True for flag, holds in (("cut", is_cut), ("conflict", candidate.conflict)) if holds}
 
 
-# ======================================================================================================================
-# 10. Child processes
-# ======================================================================================================================
+# ==== 10. Child processes =============================================================================================
 
 
 class Finished(NamedTuple):
@@ -1843,9 +1866,7 @@ def own_command(root: str, action: str) -> str:
     return shlex.join(["python3", os.path.abspath(__file__), "--memory-dir", root, action])
 
 
-# ======================================================================================================================
-# 11. QMD
-# ======================================================================================================================
+# ==== 11. QMD =========================================================================================================
 
 QMD_DEFAULT_MODEL = "hf:ggml-org/embeddinggemma-300M-GGUF/embeddinggemma-300M-Q8_0.gguf"
 QMD_MAX_HITS = 20
@@ -1935,7 +1956,10 @@ class QmdStore:
         return MemfsError("qmd_failed", f"QMD {what} ({last_words(errors)}).", f"Run: {fix}")
 
     def run(self, action: str, busy: Callable[[], bool] = bool) -> Finished:
-        finished = self.children.run(*self.command(action), busy=busy)
+        try:
+            finished = self.children.run(*self.command(action), busy=busy)
+        except MemfsError as error:
+            raise self.failure(f"did not finish `qmd {action}`", error.cause) from None
         if finished.status:
             raise self.failure(f"failed in `qmd {action}`", finished.errors)
         return finished
@@ -2054,7 +2078,9 @@ class QmdServer:
         try:
             if not self.last_id:
                 client = {"name": "memfs_search", "version": VERSION}
-                self.ask("initialize", {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}, deadline)
+                self.ask(
+                    "initialize", {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}, deadline
+                )
                 self.send({"method": "notifications/initialized"})
             arguments = {"searches": [{"type": "vec", "query": text}], "limit": QMD_MAX_HITS, "rerank": False}
             result = self.ask("tools/call", {"name": "query", "arguments": arguments}, deadline)
@@ -2213,9 +2239,7 @@ def qmd_version(store: QmdStore) -> str:
     return last_words(decode(finished.output)).removeprefix("qmd ")
 
 
-# ======================================================================================================================
-# 12. Git and history
-# ======================================================================================================================
+# ==== 12. Git and history =============================================================================================
 
 GIT_SETTINGS = """core.fsmonitor=false core.quotePath=false core.splitIndex=false core.hooksPath=/dev/null
     core.attributesFile=/dev/null color.ui=false protocol.allow=never log.showSignature=false log.diffMerges=separate
@@ -2265,7 +2289,9 @@ class Git:
         return decode(finished.output).strip()
 
     def uncommitted(self) -> list[str]:
-        return [entry[3:] for entry in self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")]
+        return [
+            entry[3:] for entry in self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
+        ]
 
     @contextmanager
     def streaming(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
@@ -2338,7 +2364,7 @@ def read_removals(git: Git, assets: bool) -> tuple[list[Removal], list[str]]:
         if len(log) < MAX_HISTORY_BYTES and child.wait():
             raise git_failure("log", Finished(child.returncode, log, decode(child.stderr.read())))
     entries = (b"\n" + log[: log.rfind(b"\n")]).split(b"\n\x01")[1:]
-    removals, seen, commits = [], set(), set()
+    removals, seen, commits = list[Removal](), set[tuple[str, bytes]](), set[str]()
     # A merge repeats what its branches removed, so it is credited last, with only the side of a conflict that lost.
     for entry in sorted(entries, key=lambda entry: b" " in entry[: entry.find(b"\0")]):
         title, *patches = entry.split(b"\ndiff --git ")
@@ -2398,9 +2424,7 @@ def recall(removal: Removal, old_text: str, present: Tables, analyser: Analyser)
         yield note, Candidate(0, note.path, core, note.description, removal.date, note.is_index, note.conflict, page)
 
 
-# ======================================================================================================================
-# 13. Sync
-# ======================================================================================================================
+# ==== 13. Sync ========================================================================================================
 
 SIDES = ("file", "block")
 UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
@@ -2442,7 +2466,9 @@ def scratch_git(git: Git, keep_objects: bool = False) -> Iterator[Git]:
     import shutil
     import tempfile
 
-    index, objects = git.line("rev-parse", "--path-format=absolute", "--git-path", "index", "--git-path", "objects").split("\n")
+    index, objects = git.line(
+        "rev-parse", "--path-format=absolute", "--git-path", "index", "--git-path", "objects"
+    ).split("\n")
     with tempfile.TemporaryDirectory(prefix="memfs-search-") as folder:
         scratch = copy.copy(git)
         scratch.env = git.env | {"GIT_INDEX_FILE": os.path.join(folder, "index")}
@@ -2478,8 +2504,8 @@ def try_merge(git: Git, heads: Heads) -> tuple[str, dict[str, Conflict]]:
         stages[entry[-1]][path] = entry[:-2]
     groups = [{path} for entries in stages.values() for path in entries]
     for count in iter(fields.__next__, ""):
-        *paths, kind, _ = islice(fields, int(count) + 2)
-        groups += [set(paths)] * kind.startswith("CONFLICT")
+        *named, kind, _ = islice(fields, int(count) + 2)
+        groups += [set(named)] * kind.startswith("CONFLICT")
     sides = [(tree_entries(git, heads.local), stages["2"]), (tree_entries(git, heads.remote), stages["3"])]
     conflicts = {}
     for paths in join_overlapping(groups):
@@ -2510,7 +2536,11 @@ def moved_across_core(git: Git, base: str, tree: str, entries: Entries) -> dict[
         return {}
     fields = git.fields("diff-tree", "-r", "-z", "--find-renames", "--diff-filter=R", "--name-status", base, tree)
     root_layout = "MEMORY.md" in entries
-    return {old: new for old, new in zip(fields[1::3], fields[2::3]) if is_core(old, root_layout) != is_core(new, root_layout)}
+    return {
+        old: new
+        for old, new in zip(fields[1::3], fields[2::3])
+        if is_core(old, root_layout) != is_core(new, root_layout)
+    }
 
 
 def sync_status(git: Git) -> Json:
@@ -2550,7 +2580,9 @@ def sync_summary(git: Git) -> str:
         states.append("uncommitted")
     for state, head in (("ahead", heads.local), ("behind", heads.remote)):
         if heads.remote and head != heads.base:
-            states.append(f"{state} {git.line('rev-list', '--count', head, *[f'^{heads.base}'] * bool(heads.base), '--')}")
+            states.append(
+                f"{state} {git.line('rev-list', '--count', head, *[f'^{heads.base}'] * bool(heads.base), '--')}"
+            )
     return (", ".join(states) or "clean") + ("" if heads.remote else " (no remote)")
 
 
@@ -2607,7 +2639,9 @@ def settle(git: Git, tree: str, conflicts: dict[str, Conflict], choices: Mapping
             del entries[path]
         entries |= conflict.file if choices[label] == "file" else conflict.block
     git.output("read-tree", "--empty")
-    git.output("update-index", "-z", "--index-info", stdin=encode("".join(f"{entries[path]}\t{path}\0" for path in entries)))
+    git.output(
+        "update-index", "-z", "--index-info", stdin=encode("".join(f"{entries[path]}\t{path}\0" for path in entries))
+    )
     return git.line("write-tree")
 
 
@@ -2623,7 +2657,11 @@ def run_pre_commit(scratch: Git) -> None:
         finished = scratch.children.run(argv, scratch.env | {"GIT_DIR": git_dir, "GIT_WORK_TREE": work_tree}, work_tree)
         if finished.status:
             said = " ".join(finished.errors.split())[:2000]
-            raise refusal("hook_rejected", f"The pre-commit hook rejected the merge: {said}.", "Mend that, or pick the other side.")
+            raise refusal(
+                "hook_rejected",
+                f"The pre-commit hook rejected the merge: {said}.",
+                "Mend that, or pick the other side.",
+            )
 
 
 def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
@@ -2632,7 +2670,9 @@ def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
         tree, conflicts = try_merge(scratch, heads)
         unknown, missing = sorted(choices.keys() - conflicts.keys()), sorted(conflicts.keys() - choices.keys())
         if unknown or missing:
-            cause = f"Not in conflict: {', '.join(unknown)}." if unknown else f"No resolution for: {', '.join(missing)}."
+            cause = (
+                f"Not in conflict: {', '.join(unknown)}." if unknown else f"No resolution for: {', '.join(missing)}."
+            )
             raise refusal("bad_arguments", cause, f"Name each conflict once: {json.dumps(sorted(conflicts))}.")
         if not tree:
             return heads.remote if heads.base == heads.local else heads.local
@@ -2640,7 +2680,9 @@ def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
         run_pre_commit(scratch)
         if not all(git.attempt("config", key).output for key in ("user.name", "user.email")):
             scratch.argv = [*scratch.argv, "-c", "user.name=memfs_search", "-c", "user.email=memfs_search@localhost"]
-        message = "".join(["Merge remote memory\n\n", *(f"{label}: kept {choices[label]}\n" for label in sorted(choices))])
+        message = "".join(
+            ["Merge remote memory\n\n", *(f"{label}: kept {choices[label]}\n" for label in sorted(choices))]
+        )
         parents = ("-p", heads.local, "-p", heads.remote)
         return decode(scratch.output("commit-tree", "--no-gpg-sign", *parents, tree, stdin=encode(message))).strip()
 
@@ -2678,9 +2720,7 @@ def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
     return {"ok": True, **{key: sorted(map(label_of, paths)) for key, paths in changes.items()}, "commit": commit}
 
 
-# ======================================================================================================================
-# 14. Arguments (pure)
-# ======================================================================================================================
+# ==== 14. Arguments (pure) ============================================================================================
 
 TOOL_NAME = "memfs_search"
 TOOL_DESCRIPTION = (
@@ -2701,7 +2741,9 @@ class Argument(NamedTuple):
 ARGUMENTS = {
     "action": Argument("string", "history searches deleted or overwritten text", ("search", "status", "history")),
     "query": Argument("string", 'Words or a question, as plain text. Files holding a "quoted phrase" come first'),
-    "mode": Argument("string", "semantic and hybrid also match by meaning (need QMD)", ("keyword", "semantic", "hybrid")),
+    "mode": Argument(
+        "string", "semantic and hybrid also match by meaning (need QMD)", ("keyword", "semantic", "hybrid")
+    ),
     "limit": Argument("integer", f"Most files to return, up to {MAX_RESULTS}"),
     "files_only": Argument("boolean", "Paths alone"),
     "full": Argument("boolean", f"Each file's body, up to {FULL_CHARS} characters, instead of a snippet"),
@@ -2762,7 +2804,7 @@ def coerce(argument: Argument, value: object) -> object:
     if argument.kind == "date":
         return coerce_date(text)
     if argument.kind == "array":
-        items = value if isinstance(value, list) else [value]
+        items: list[Any] = value if isinstance(value, list) else [value]
         if len(items) <= MAX_LIST_ITEMS and all(isinstance(item, str) and len(item) < 1_000 for item in items):
             return [item.strip() for item in items if item.strip()]
         raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
@@ -2863,9 +2905,7 @@ class Filter:
         return self.request.since <= day[:10] <= (self.request.until or "9999")
 
 
-# ======================================================================================================================
-# 15. Commands
-# ======================================================================================================================
+# ==== 15. Commands ====================================================================================================
 
 MAX_OPEN_MEMORIES = 8
 MAX_LINKS_FOLLOWED = 8
@@ -2876,8 +2916,8 @@ NO_FILES_LEFT = "The filters leave no files to search. Widen or drop them."
 class Workspace:
     """All that is kept between calls for one memory."""
 
-    def __init__(self, root: str, env: Env, stemmer: Stemmer, progress: Progress) -> None:
-        self.root, self.env, self.cache, self.children = root, env, cache_dir(root, env), Children()
+    def __init__(self, root: str, cache: str, env: Env, stemmer: Stemmer, progress: Progress) -> None:
+        self.root, self.cache, self.env, self.children = root, cache, env, Children()
         # Assets have an index of their own, so that they neither slow nor sway a plain search.
         self.notes, self.with_assets = (
             Index(root, os.path.join(self.cache, name), name == "assets.sqlite", stemmer, progress)
@@ -2898,38 +2938,37 @@ class Workspace:
         self.with_assets.close()
 
 
-def day_finder(space: Workspace, warnings: list[str]) -> Callable[[str], str]:
-    """The date of a note that states none. A fresh clone gives every file today's time, so git comes first."""
+def change_days(space: Workspace, paths: list[str], warnings: list[str]) -> dict[str, str]:
+    """When each file last changed. A fresh clone gives every file today's time, so git comes first."""
     days: dict[str, str] = {}
     try:
-        days = commit_days(space.git()) if is_repository(space.root) else {}
+        days = commit_days(space.git()) if paths and is_repository(space.root) else {}
     except MemfsError as error:
         warnings.append(f"Dates come from modification times. {error}")
-
-    def modified(path: str) -> str:
+    for path in filterfalse(days.__contains__, paths):
         with suppress(OSError, OverflowError):
             seconds = os.lstat(os.fsencode(space.root) + b"/" + encode(path)).st_mtime
-            return time.strftime("%Y-%m-%d", time.localtime(seconds))
-        return ""
-
-    return lambda path: days.get(path) or modified(path)
+            days[path] = time.strftime("%Y-%m-%d", time.localtime(seconds))
+    return days
 
 
 def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings: list[str]) -> set[int] | None:
     """Ids of the notes that pass the filters; None if there are no filters."""
     if not (test := Filter(request, space.root)).is_set:
         return None
-    rows = tables.db.execute("SELECT id, path, day, fields FROM notes WHERE NOT skipped")
-    notes = [
-        (note_id, path, day)
-        for note_id, name, day, fields in rows
-        if test.admits_path(path := decode(name)) and (not request.where or fields_match(json.loads(fields), request.where))
-    ]
+    rows = tables.db.execute("SELECT path, id, day, fields FROM notes WHERE NOT skipped ORDER BY path")
+    notes = {path: row for name, *row in rows if test.admits_path(path := decode(name))}
+    if request.where:
+        notes = {path: row for path, row in notes.items() if fields_match(json.loads(row[2]), request.where)}
     if request.since or request.until:
-        day_of = day_finder(space, warnings) if not all(day for _, _, day in notes) else str
-        notes = [(note_id, path, day) for note_id, path, day in notes if test.admits_day(day or day_of(path))]
+        undated = [path for path, (_, day, _) in notes.items() if not day]
+        if unclear := [path for path in undated if '"date": ["' in notes[path][2]]:
+            cause = f"The date in {', '.join(unclear[:5])} is ambiguous or unreadable, so its last change counted."
+            warnings.append(f"{cause} Write it as YYYY-MM-DD.")
+        days = change_days(space, undated, warnings)
+        notes = {path: row for path, row in notes.items() if test.admits_day(row[1] or days.get(path, ""))}
     warnings += [NO_FILES_LEFT] * (not notes)
-    return {note_id for note_id, _, _ in notes}
+    return {row[0] for row in notes.values()}
 
 
 def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, limit: int) -> list[Candidate]:
@@ -3009,7 +3048,9 @@ def search(space: Workspace, request: Request) -> Json:
             vector = space.qmd.hits(nearest, tables, scorer)
             vector = [hit for hit in vector if admitted is None or hit.candidate.id >> PAGE_BITS in admitted]
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
-            hits = mix_hits(request._replace(mode="hybrid") if qmd_warnings else request, scorer, hits, vector, warnings)
+            hits = mix_hits(
+                request._replace(mode="hybrid") if qmd_warnings else request, scorer, hits, vector, warnings
+            )
         results = [describe_hit(hit, scorer, request.full) for hit in hits[: request.limit]]
         return search_report(space.root, request, scorer.query, results, warnings)
 
@@ -3088,9 +3129,7 @@ def qmd_status(space: Workspace) -> Json:
 
 def status(space: Workspace, memory: Memory) -> Json:
     index = space.notes
-    count, problems = index.use(
-        lambda tables: (tables.value("SELECT count(*) FROM notes WHERE NOT skipped"), index.problems(tables))
-    )
+    count, problems = index.use(lambda tables: (tables.note_count(), index.problems(tables)))
     try:
         sync = sync_summary(space.git()) if is_repository(space.root) else "not a git repository"
     except (MemfsError, OSError) as error:
@@ -3103,7 +3142,9 @@ def status(space: Workspace, memory: Memory) -> Json:
         "markdown_files": count,
         "found_by": memory.found_by,
         "layout": "MEMORY.md (root notes are core)" if has_root_layout(space.root) else "system/ (its notes are core)",
-        "index": f"in memory, as {index.file} cannot be used ({index.disk_problem})" if index.disk_problem else index.file,
+        "index": f"in memory, as {index.file} cannot be used ({index.disk_problem})"
+        if index.disk_problem
+        else index.file,
         "sync": sync,
         **qmd_status(space),
         "skipped": problems,
@@ -3114,12 +3155,12 @@ def status(space: Workspace, memory: Memory) -> Json:
 def reindex(space: Workspace) -> Json:
     import shutil
 
-    with suppress(FileNotFoundError):
-        doomed = f"{space.cache}.old"  # Renamed first, so that no other search writes into it as it is emptied.
+    for cache in filter(os.path.isdir, (space.cache, outside_cache_dir(space.root, space.env))):
+        doomed = f"{cache}.old"  # Renamed first, so that no other search writes into it as it is emptied.
         shutil.rmtree(doomed, ignore_errors=True)
-        os.rename(space.cache, doomed)
+        os.rename(cache, doomed)
         shutil.rmtree(doomed)
-    count = space.notes.use(lambda tables: tables.value("SELECT count(*) FROM notes WHERE NOT skipped"))
+    count = space.notes.use(Tables.note_count)
     return {"ok": True, "markdown_files": count, "message": f"Indexed {counted(count, 'file')} in {space.root}."}
 
 
@@ -3134,7 +3175,12 @@ def qmd_setup(space: Workspace, say: Progress) -> Json:
         if tell_anew():
             say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
     qmd.nearest("memory")  # Ready means that a query works.
-    return {"ok": True, "model": model, "passages": total, "message": f"Semantic search is ready: {counted(total, 'passage')}."}
+    return {
+        "ok": True,
+        "model": model,
+        "passages": total,
+        "message": f"Semantic search is ready: {counted(total, 'passage')}.",
+    }
 
 
 class Session:
@@ -3143,14 +3189,15 @@ class Session:
     def __init__(self, env: Env, progress: Progress = lambda _: None) -> None:
         self.env, self.progress = env, progress
         self.stemmer: Stemmer | None = None
-        self.spaces: dict[str, Workspace] = {}  # the one in use comes last
+        self.spaces: dict[tuple[str, str], Workspace] = {}  # the one in use comes last
 
     def workspace(self, memory: Memory) -> Workspace:
         self.stemmer = self.stemmer or Stemmer()
-        space = self.spaces.pop(memory.root, None) or Workspace(memory.root, self.env, self.stemmer, self.progress)
+        key = (memory.root, cache_dir(memory.root, self.env))  # .git may come or go between calls.
+        space = self.spaces.pop(key, None) or Workspace(*key, self.env, self.stemmer, self.progress)
         if len(self.spaces) >= MAX_OPEN_MEMORIES:
             self.spaces.pop(next(iter(self.spaces))).close()
-        self.spaces[memory.root], space.children.cancelled = space, False
+        self.spaces[key], space.children.cancelled = space, False
         return space
 
     def call(self, request: Request, find: Callable[[], Memory]) -> Json:
@@ -3175,9 +3222,7 @@ class Session:
             space.children.cancel()
 
 
-# ======================================================================================================================
-# 16. Output (pure)
-# ======================================================================================================================
+# ==== 16. Output (pure) ===============================================================================================
 
 QUOTE_BAR = "  | "  # Before every line of a note, so that none can pass for a result's header.
 STATUS_KEYS = {"memory_dir": "MEMORY_DIR"}
@@ -3187,7 +3232,7 @@ class Style(NamedTuple):
     """How a terminal shows results; the default is plain text."""
 
     prefix: str = ""  # makes a path one that an editor can open
-    paint: Callable[[str, str], str] = lambda role, text: text  # noqa: E731
+    paint: Callable[[str, str], str] = lambda role, text: text
 
 
 def to_json(value: object, ascii_only: bool = False) -> str:
@@ -3237,8 +3282,10 @@ def search_lines(report: Json, style: Style) -> Iterator[str]:
     elif "line" not in results[0]:
         yield from (printable(result["path"]) for result in results)
     else:
-        found = f"{counted(len(results), 'file')} for \"{shortened(' '.join(report['query'].split()), 80)}\""
-        yield printable(f"{found} ({'history' if in_history else report['mode']}), best {results[0]['path']}.") + nowhere
+        found = f'{counted(len(results), "file")} for "{shortened(" ".join(report["query"].split()), 80)}"'
+        yield (
+            printable(f"{found} ({'history' if in_history else report['mode']}), best {results[0]['path']}.") + nowhere
+        )
         for rank, result in enumerate(results, 1):
             yield ""
             yield from result_lines(f"{rank}.", result, style)
@@ -3318,9 +3365,7 @@ def fit(report: Json, max_chars: int, render: Callable[[Json], str]) -> tuple[Js
     return form(low), text
 
 
-# ======================================================================================================================
-# 17. Server: MCP and Letta
-# ======================================================================================================================
+# ==== 17. Server: MCP and Letta =======================================================================================
 
 NEW_PROTOCOL = "2026-07-28"
 OLD_PROTOCOLS = ("2025-11-25", "2025-06-18", "2024-11-05")  # Not 2025-03-26, which would oblige us to take batches.
@@ -3410,7 +3455,8 @@ class Server:
             self.awaited.add(message["id"])
             (self.calls.put if method == "tools/call" else self.respond)(message)
         elif method == "notifications/cancelled" and isinstance(params, dict):
-            if isinstance(cancelled := params.get("requestId"), (int, str)):
+            cancelled = params.get("requestId")
+            if isinstance(cancelled, (int, str)) and cancelled in self.awaited:
                 self.awaited.discard(cancelled)
                 if cancelled == self.running:
                     self.session.cancel()
@@ -3443,7 +3489,9 @@ class Server:
         if not isinstance(version, str) or META + "clientCapabilities" not in meta:
             raise RpcError(BAD_PARAMS, "_meta needs protocolVersion and clientCapabilities.")
         if version != NEW_PROTOCOL:
-            raise RpcError(BAD_VERSION, "Unsupported protocol version.", data={"supported": supported, "requested": version})
+            raise RpcError(
+                BAD_VERSION, "Unsupported protocol version.", data={"supported": supported, "requested": version}
+            )
         if method == "server/discover":
             result: Json = {"supportedVersions": supported, "capabilities": {"tools": {}}}
         else:
@@ -3472,9 +3520,7 @@ class Server:
         return tool_result(self.session, lambda: arguments, self.find, math.inf)
 
 
-# ======================================================================================================================
-# 18. Letta bridge
-# ======================================================================================================================
+# ==== 18. Letta bridge ================================================================================================
 
 SCRIPT_NAME, BRIDGE_NAME = "memfs_search.py", "memfs_search.mjs"
 BRIDGE_MARK = "// Written by memfs_search.py"
@@ -3537,7 +3583,8 @@ export default function activate(letta) {
     const id = ++lastId, memory = { ...ctx.memfs, agentId: ctx.agent?.id };
     const request = { id, method: "tools/call", params: { ...given, memory } };
     if (disposed || ctx.signal?.aborted) return failure("The search was cancelled.");
-    if (Buffer.byteLength(JSON.stringify(request)) > CONFIG.maxBytes) return failure("The request is over 1 MB. Send less.");
+    if (Buffer.byteLength(JSON.stringify(request)) > CONFIG.maxBytes)
+      return failure("The request is over 1 MB. Send less.");
     if (!child && !existsSync(SCRIPT)) return failure(`${SCRIPT} is missing. Run memfs_search.py --install again.`);
     const cancel = () => {
       send({ method: "notifications/cancelled", params: { requestId: id } });
@@ -3588,7 +3635,9 @@ def bridge_source(script: str, pythons: Sequence[str], owns_script: bool = False
 
 def installed_files(env: Env) -> tuple[str, str, list[str]]:
     """Where the script and the bridge go, and which of them an earlier install wrote."""
-    script, bridge = (os.path.abspath(os.path.join(letta_dir(env), "mods", name)) for name in (SCRIPT_NAME, BRIDGE_NAME))
+    script, bridge = (
+        os.path.abspath(os.path.join(letta_dir(env), "mods", name)) for name in (SCRIPT_NAME, BRIDGE_NAME)
+    )
     source = decode(read_file(bridge))
     ours = [bridge, *[script] * ('"ownsScript": true' in source)] if source.startswith(BRIDGE_MARK) else []
     return script, bridge, ours
@@ -3604,7 +3653,11 @@ def install(env: Env) -> Json:
         with open(__file__, "rb") as source:
             write_file(script, source.read(), 0o755)
     write_file(bridge, bridge_source(script, [sys.executable, "python3"], copies or script in ours).encode(), 0o644)
-    return {"ok": True, "files": [script, bridge], "message": f"Installed {script} and {bridge}. In Letta Code, run /reload."}
+    return {
+        "ok": True,
+        "files": [script, bridge],
+        "message": f"Installed {script} and {bridge}. In Letta Code, run /reload.",
+    }
 
 
 def uninstall(env: Env) -> Json:
@@ -3615,9 +3668,7 @@ def uninstall(env: Env) -> Json:
     return {"ok": True, "files": ours, "message": message}
 
 
-# ======================================================================================================================
-# 19. Command line
-# ======================================================================================================================
+# ==== 19. Command line ================================================================================================
 
 EXAMPLES = """examples:
   memfs_search.py when is the dentist
@@ -3667,7 +3718,10 @@ def build_parser() -> Parser:
     for name, (kind, description, choices) in ARGUMENTS.items():
         form: Json = {"action": "store_true"}
         if kind != "boolean":
-            form = {"action": "append" if kind == "array" else "store", "metavar": "|".join(choices) or METAVARS.get(name, "N")}
+            form = {
+                "action": "append" if kind == "array" else "store",
+                "metavar": "|".join(choices) or METAVARS.get(name, "N"),
+            }
         add(*["-n"] * (name == "limit"), flag(name), help=description, **form)
     add("--memory-dir", metavar="DIR", help="The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)")
     add("--agent", metavar="ID_OR_NAME", help="The agent whose memory to search")
@@ -3693,7 +3747,7 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Json, Json]:
             raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
     arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
     if words := [*filter(None, [arguments.get("query")]), *words, *argv[end + 1 :]]:
-        arguments["query"] = " ".join(words)
+        arguments["query"] = decode(encode(" ".join(words)))  # Under LANG=C, UTF-8 arrives as stray bytes.
     actions = [name for name in (*ACTIONS, "sync") if name in options]
     if len(actions) > 1:
         raise bad_arguments(f"{' and '.join(map(flag, actions))} cannot be combined.", DASH_HINT)
@@ -3763,7 +3817,7 @@ def terminal_style(report: Json, session: Session) -> Style:
     if session.env.get("NO_COLOR") or session.env.get("TERM") == "dumb":
         return style
     analyser = Analyser(session.stemmer)
-    words = [word for wish in parse_wishes(report["query"].replace(BREAK, " ")) for word in wish.words]
+    words = [word for wishes in parse_wishes(report["query"]).values() for wish in wishes for word in wish.words]
     words += re.findall(r'searched for "(\w+)"', " ".join(report["warnings"]))
     stems = set(session.stemmer.stems(words).values())
     prefixes = tuple(word for word in words if len(word) >= MIN_PREFIX_LETTERS and word.isalpha())
@@ -3808,62 +3862,57 @@ def console_json(report: Json) -> str:
     return to_json(report, ascii_only=sys.stdout.encoding.lower() != "utf-8")
 
 
-def run(argv: Sequence[str], session: Session, as_json: bool) -> Json | None:
-    """The report to print, if the action has one."""
-    action, arguments, options = parse_command_line(argv)
-
-    def find() -> Memory:
-        return find_memory(session.env, options.get("memory_dir"), options.get("agent"))
-
-    if action == "help":
-        build_parser().print_help()
-        return None
-    if action in ("mcp", "letta"):
-        gc.enable()
-        (Server if action == "mcp" else LettaServer)(session, find).serve()
-        return None
-    session.progress = IndexProgress()
-    if action:
-        return run_action(action, options, session, find)
-    if "json" in options and not arguments.keys() & {"query", "action"}:
-        given = read_arguments()
-        arguments = arguments | given if isinstance(given, dict) else given
-    request = parse_request(arguments)
-    render = console_json if as_json else to_answer
-    return fit(session.call(request, find), request.max_chars, lambda report: render(report) + "\n")[0] | (
-        {"piped": True} if request.files_only and not as_json else {}
-    )
-
-
-def show(report: Json, session: Session, as_json: bool) -> None:
+def show(report: Json, session: Session, as_json: bool, is_piped: bool = False) -> None:
+    """With `is_piped`, standard output holds paths or nothing."""
     if as_json:
-        print(console_json(report))
+        print(console_json(report), flush=True)
         return
-    is_aside = not report["ok"] or ("piped" in report and not report.get("results", True))
+    is_aside = not report["ok"] or (is_piped and not report.get("results", True))
     print(to_text(report, terminal_style(report, session)), file=sys.stderr if is_aside else sys.stdout, flush=True)
     for line in warning_lines(report):
         say(line)
 
 
+def run(argv: Sequence[str], session: Session, as_json: bool) -> None:
+    action, arguments, options = parse_command_line(argv)
+
+    def find() -> Memory:
+        return find_memory(session.env, options.get("memory_dir"), options.get("agent"))
+
+    if action in ("mcp", "letta"):
+        gc.enable()
+        return (Server if action == "mcp" else LettaServer)(session, find).serve()
+    if action == "help":
+        return print(build_parser().format_help(), end="", flush=True)
+    session.progress = IndexProgress()
+    if action:
+        return show(run_action(action, options, session, find), session, as_json)
+    if "json" in options and not arguments.keys() & {"query", "action"}:
+        given = read_arguments()
+        arguments = arguments | given if isinstance(given, dict) else given
+    request, render = parse_request(arguments), console_json if as_json else to_answer
+    report = fit(session.call(request, find), request.max_chars, lambda report: render(report) + "\n")[0]
+    return show(report, session, as_json, request.files_only)
+
+
 def main(argv: Sequence[str]) -> int:
-    flags = " ".join(word for word in (argv[: argv.index("--")] if "--" in argv else argv) if " " not in word)
-    as_json = any(f" {form} " in f" {flags.lower().replace('=', ' ')} " for form in ("--json", "--sync", "--format json"))
+    # Read before argparse runs, so that its errors too come as JSON.
+    flags = [part.lower() for word in takewhile("--".__ne__, argv) for part in word.split("=")]
+    as_json = "--json" in flags or "--sync" in flags or ("--format", "json") in zip(flags, flags[1:])
     session = Session(os.environ)
     try:
-        try:
-            report = run(argv, session, as_json)
-        except Exception as error:
-            report = error_report(error)
-        if report:
-            show(report, session, as_json)
-        sys.stdout.flush()
+        run(argv, session, as_json)
     except BrokenPipeError:
-        return 0
+        pass
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        with suppress(BrokenPipeError):
+            show(error_report(error), session, as_json)
+        return 2 if isinstance(error, MemfsError) and error.code == "bad_arguments" else 1
     finally:
         session.cancel(everything=True)
-    return 0 if not report or report["ok"] else 2 if report["error"]["code"] == "bad_arguments" else 1
+    return 0
 
 
 if __name__ == "__main__":

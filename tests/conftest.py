@@ -3,7 +3,9 @@ from hypothesis import HealthCheck, settings
 
 from support import Memory, Server
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck])
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
 settings.load_profile("seeded")
 
 

@@ -13,7 +13,9 @@ from support import COMMAND, PROJECT, SCRIPT, filler, note, paths
 
 def on_terminal(memory, *argv, **env):
     ours, theirs = pty.openpty()
-    child = subprocess.Popen([*COMMAND, *argv], stdin=theirs, stdout=theirs, stderr=theirs, env=memory.env | env, cwd="/")
+    child = subprocess.Popen(
+        [*COMMAND, *argv], stdin=theirs, stdout=theirs, stderr=theirs, env=memory.env | env, cwd="/"
+    )
     screen = os.read(ours, 65536).decode()
     child.wait(30)
     os.close(theirs)
@@ -112,7 +114,9 @@ def test_full_gives_the_body_or_the_part_around_the_match(memory):
 @pytest.mark.parametrize("budget", [600, 1000, 3000, 30000])
 @pytest.mark.parametrize("form", ["text", "json"])
 def test_max_chars_bounds_the_answer_and_says_so(server, memory, budget, form):
-    memory.write({f"{n}.md": note(f"{'😀 ' * 1000}\nA kestrel.\n{filler(60)}", description="d " * 300) for n in range(9)})
+    memory.write(
+        {f"{n}.md": note(f"{'😀 ' * 1000}\nA kestrel.\n{filler(60)}", description="d " * 300) for n in range(9)}
+    )
     text = server.call(query="kestrel", full=True, max_chars=budget, format=form)["content"][0]["text"]
     assert len(text.encode("utf-16-le")) // 2 <= budget and "max_chars" in text and "A kestrel" in text
     assert form == "text" or json.loads(text)["omitted"]

@@ -33,7 +33,9 @@ def test_path_exclude_and_where(memory, filters, expected):
 
 
 def test_filters_apply_before_the_limit(memory):
-    memory.write({f"big/{n}.md": "tea tea [[small/a]]" for n in range(200)} | {"small/a.md": "some tea, among other words"})
+    memory.write(
+        {f"big/{n}.md": "tea tea [[small/a]]" for n in range(200)} | {"small/a.md": "some tea, among other words"}
+    )
     assert memory.find("tea", path="small") == memory.find("tea", exclude="big") == ["small/a.md"]
     assert "small/a.md" not in memory.find("tea", path="big")
 

@@ -15,7 +15,9 @@ def recall(repo, query, **arguments):
 
 def test_overwritten_text_comes_with_the_commit_that_removed_it(repo):
     repo.commit({"me é.md": note("# Home\nLives in Berlin. Has a cat.", description="Facts")})
-    commit = repo.commit({"me é.md": note("# Home\nLives in Paris. Has a cat.", description="Facts")}, "Move", "2026-02-03")
+    commit = repo.commit(
+        {"me é.md": note("# Home\nLives in Paris. Has a cat.", description="Facts")}, "Move", "2026-02-03"
+    )
     [result] = recall(repo, "where did I live")
     expected = {"path": "me é.md", "line": 5, "snippet": "Lives in Berlin.", "heading": "Home", "description": "Facts"}
     assert result.items() >= (expected | {"commit": commit, "subject": "Move"}).items()
@@ -25,7 +27,9 @@ def test_overwritten_text_comes_with_the_commit_that_removed_it(repo):
 
 
 def test_text_that_moved_was_rewrapped_or_came_back_is_no_result(repo):
-    repo.commit({"a.md": "alpha one\nkept\n", "b.md": "bravo two three\nfour five\n", "c.md": "charlie\n", "d.md": "delta"})
+    repo.commit(
+        {"a.md": "alpha one\nkept\n", "b.md": "bravo two three\nfour five\n", "c.md": "charlie\n", "d.md": "delta"}
+    )
     repo.commit({"a.md": "kept\n", "z.md": "- alpha one\n", "b.md": "bravo two\nthree four five\n", "c.md": None})
     repo.commit({"back.md": "charlie\n", "d.md": None, "renamed.md": "delta"})
     assert recall(repo, "alpha bravo three charlie delta") == []
@@ -40,7 +44,11 @@ def test_each_earlier_belief_is_shown_under_its_file(repo):
 
 
 def test_history_keeps_the_rules_on_files_words_and_filters(repo):
-    files = {"x/a.md": note("-- kubernetes\n@@ -1 +1 @@", type="old plan"), 'q"\t.md': "kubernetes", ".env.md": "kubernetes"}
+    files = {
+        "x/a.md": note("-- kubernetes\n@@ -1 +1 @@", type="old plan"),
+        'q"\t.md': "kubernetes",
+        ".env.md": "kubernetes",
+    }
     files |= {"b.txt": "kubernetes", "node_modules/c.md": "kubernetes", "d.md": b"kubernetes\0"}
     repo.commit(files)
     repo.commit(dict.fromkeys(files))

@@ -112,7 +112,26 @@ def test_a_note_cannot_pass_for_another_result(memory):
     assert [line[:2] for line in memory.run("kestrel").stdout.splitlines()[1:] if line[:1].strip()] == ["1."]
 
 
-RUNS = ["-", "[", "*", "`", " ", "\u0301\u0323", "\n", "a.", "](", '"', "- ", "\\", "#", "1", "a: ", "ja", "\u200d", "'"]
+RUNS = [
+    "-",
+    "[",
+    "*",
+    "`",
+    " ",
+    "\u0301\u0323",
+    "\n",
+    "a.",
+    "](",
+    '"',
+    "- ",
+    "\\",
+    "#",
+    "1",
+    "a: ",
+    "ja",
+    "\u200d",
+    "'",
+]
 
 
 @pytest.mark.parametrize("unit", RUNS, ids=ascii)

@@ -22,7 +22,9 @@ def test_a_new_client_needs_no_handshake(memory):
     with Server(memory.write({"a.md": "kestrel"}), handshake=False) as server:
         assert "2026-07-28" in server.request("server/discover", NEW)["result"]["supportedVersions"]
         assert server.request("tools/list", NEW)["result"]["cacheScope"] == "public"
-        result = server.request("tools/call", NEW | {"name": "memfs_search", "arguments": {"query": "kestrel"}})["result"]
+        result = server.request("tools/call", NEW | {"name": "memfs_search", "arguments": {"query": "kestrel"}})[
+            "result"
+        ]
         assert result["resultType"] == "complete" and "a.md" in result["content"][0]["text"]
         future = {"_meta": NEW["_meta"] | {META + "protocolVersion": "2099-01-01"}}
         assert server.request("tools/list", future)["error"]["data"]["requested"] == "2099-01-01"

@@ -95,7 +95,13 @@ def test_resolve_makes_one_merge_commit_and_never_pushes(torn):
     add_hook(torn, "post-commit", "git push origin main")
     heads = torn.git("rev-parse", "HEAD", "origin/main").split()
     report = resolve(torn, ("a", "block"))
-    assert report == {"ok": True, "created": ["new"], "updated": ["a"], "deleted": [], "commit": torn.git("rev-parse", "@")}
+    assert report == {
+        "ok": True,
+        "created": ["new"],
+        "updated": ["a"],
+        "deleted": [],
+        "commit": torn.git("rev-parse", "@"),
+    }
     assert work_tree(torn) == {"a.md": "theirs\n", "mine.md": "m\n", "new.md": "n\n"}
     assert torn.git("rev-parse", "HEAD^@").split() == heads
     assert torn.git("ls-remote", "origin", "main").startswith(heads[1]) and torn.git("status", "--porcelain") == ""
@@ -134,12 +140,16 @@ def unrelate(memory):
 
 OBSTACLES = {
     "dirty_tree": lambda memory: memory.write({"draft.md": "x"}),
-    "dirty_tree, by an ignored file": lambda memory: memory.write({".git/info/exclude": "new.md", "new.md": "precious"}),
+    "dirty_tree, by an ignored file": lambda memory: memory.write(
+        {".git/info/exclude": "new.md", "new.md": "precious"}
+    ),
     "merge_in_progress": lambda memory: memory.git("merge", "origin/main", check=False),
     "merge_in_progress, a rebase": lambda memory: memory.git("rebase", "origin/main", check=False),
     "unrelated_histories": unrelate,
     "no_remote": lambda memory: memory.git("remote", "remove", "origin"),
-    "hook_rejected, reading the index": lambda memory: add_hook(memory, "pre-commit", "! git diff --cached | grep theirs"),
+    "hook_rejected, reading the index": lambda memory: add_hook(
+        memory, "pre-commit", "! git diff --cached | grep theirs"
+    ),
     "hook_rejected, reading files": lambda memory: add_hook(memory, "pre-commit", "! grep theirs a.md"),
     "git_failed, at the index": lambda memory: memory.write({".git/index.lock": ""}),
     "git_failed, at the branch": lambda memory: memory.write({".git/refs/heads/main.lock": ""}),
