@@ -90,7 +90,7 @@ PAIR_WEIGHT = 0.7  # two of the query's words side by side
 STOP_PAIR_WEIGHT = 0.2  # the same, where one is a stop word
 PHRASE_WEIGHT = 0.3  # the whole query word for word, for each of its words
 PHRASE_SAMPLE = 50  # Candidates are chosen for their phrases, so a phrase is rarer than it looks among them.
-DATE_WEIGHT = 1.0  # a day or a month, however it was typed
+DATE_WEIGHT = 2.0  # a day or a month, however it was typed
 MIN_PREFIX_LETTERS = 4
 MIN_TYPO_LETTERS = 6
 TWO_TYPOS_LETTERS = 9
@@ -125,9 +125,9 @@ LINK_LINE_WEIGHT = 0.3  # a line in a list of links
 OPENING_BOOST = 2.0  # Asked for its very subject, a note answers in its first sentences.
 OPENING_SENTENCES = 4  # The boost has halved by here.
 
-# Hybrid mode adds this to a keyword score that is 1 for the best hit.
-VECTOR_WEIGHT = 0.3
-VECTOR_RANK_OFFSET = 2
+# Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
+VECTOR_WEIGHT = 0.45
+VECTOR_RANK_OFFSET = 5  # The bonus has halved by this rank.
 
 # ==== 2. Records and the error ========================================================================================
 
@@ -807,7 +807,8 @@ def camel_parts(word: str) -> list[str]:
     if word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper())) or not word.isascii():
         return []
     parts: list[str] = re.findall(CAMEL_PART, word)
-    return [part.lower() for part in parts] if len(parts) > 1 and sum(map(str.isdigit, parts)) < 2 else []
+    is_hash = sum(map(str.isdigit, parts)) > 1 or (len(parts) > 2 and (word.islower() or word.isupper()))
+    return [] if is_hash or len(parts) < 2 else [part.lower() for part in parts]
 
 
 def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
@@ -927,7 +928,8 @@ def about_sentences(note: Note, title: str) -> list[str]:
     name = note.path.rpartition(".")[0] if is_note_name(note.path) else note.path
     parts = [name, title, *(value for values in note.fields.values() for value in values)]
     for date in find_dates(" | ".join([note.path, *note.fields.get("date", ())])):
-        parts += [*date_terms(date), MONTHS[int(date.split("-")[1]) - 1]]
+        _, month, *day = date.split("-")
+        parts += [*date_terms(date), MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)]
     return list(cut_sentences("\n".join(parts).replace(BREAK, " "), r"\n+"))
 
 
@@ -1364,6 +1366,10 @@ class Index:
 
 QUOTE_MARKS = '"“”„«»「」'
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
+# The stop words of unspaced scripts. Hiragana after a kanji or katakana is nearly always an ending or a particle.
+UNSPACED_GRAMMAR = (
+    "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
+)
 
 
 class Wish(NamedTuple):
@@ -1382,19 +1388,18 @@ def rarity(count: int, total: int) -> float:
 
 def unspaced_wishes(run: list[str]) -> Iterator[Wish]:
     """With no dictionary to find the words, every few characters in a row are taken for one."""
-    for size, group in groupby(run, gram_size):
-        chars = list(group)
-        is_han = size == 2 and not "\uac00" <= chars[0] <= "\ud7af"
-        is_ending = len(chars) < min(size, len(run)) and size > 2  # kana between kanji
-        for start in range(max(1, len(chars) - size + 1)):
-            yield Wish(tuple(chars[start : start + size]), PART_WEIGHT if is_ending else 1.0, not is_ending)
-        if is_han and len(run) > 3 and len(chars) > 1:  # In a sentence, one character may be the word that matters.
-            yield from (Wish((char,), PART_WEIGHT) for char in chars)
-        elif len(run) == 2 and run[1] in KOREAN_PARTICLES:
-            yield Wish((run[0],), PART_WEIGHT)
-            break
     if len(run) > 2:
-        yield Wish(tuple(run), PHRASE_WEIGHT)
+        yield Wish(tuple(run), SPLIT_WEIGHT)
+    if len(run) > 1 and run[-1] in KOREAN_PARTICLES:
+        yield Wish(tuple(run), PART_WEIGHT)
+        run = run[:-1]
+    text = "".join(run)
+    for part in re.split(UNSPACED_GRAMMAR, text) if len(run) > 2 else [text]:
+        for size, group in groupby(part, gram_size):
+            chars = tuple(group)
+            yield from (Wish(chars[start : start + size]) for start in range(max(1, len(chars) - size + 1)))
+            if len(run) > 3 and "\u3400" <= chars[0] <= "\u9fff":  # In a sentence, one character may be the word.
+                yield from (Wish((char,), PART_WEIGHT) for char in chars)
 
 
 def chunk_wishes(chunk: str, keep_stop_words: bool) -> Iterator[Wish]:

@@ -1,0 +1,102 @@
+"""Real Letta Code in a throwaway home, with every service address pointed at a mock model on loopback."""
+
+import json
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support import Memory
+
+TOOL = "memfs_search"
+
+
+class MockModel(ThreadingHTTPServer):
+    """Asks for the calls that it is given, all at once, and keeps their results."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.calls, self.results = {}, {}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def answer(self, request):
+        for message in request["messages"]:
+            if message.get("tool_call_id") in self.calls:
+                content = message["content"]
+                text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+                self.results[message["tool_call_id"]] = text
+        if self.results or not self.calls or TOOL not in [tool["function"]["name"] for tool in request.get("tools", [])]:
+            return {"role": "assistant", "content": "done"}
+        calls = [
+            {"index": index, "id": key, "type": "function", "function": {"name": TOOL, "arguments": json.dumps(value)}}
+            for index, (key, value) in enumerate(self.calls.items())
+        ]
+        return {"role": "assistant", "tool_calls": calls}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply("/v1/models", "application/json", lambda: json.dumps({"data": [{"id": "mock"}]}))
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+        def stream():
+            delta = self.server.answer(json.loads(body))
+            choice = {"index": 0, "delta": delta, "finish_reason": "tool_calls" if "tool_calls" in delta else "stop"}
+            return f"data: {json.dumps({'id': 'test', 'model': 'mock', 'choices': [choice]})}\n\ndata: [DONE]\n\n"
+
+        self.reply("/v1/chat/completions", "text/event-stream", stream)
+
+    def reply(self, path, content_type, make_body):
+        if self.path != path:
+            return self.send_error(404)
+        data = make_body().encode()
+        self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+class Letta:
+    def __init__(self, home):
+        self.home, self.model = home, MockModel()
+        url = f"http://127.0.0.1:{self.model.server_port}"
+        switches = ("DO_NOT_TRACK", "DISABLE_AUTOUPDATER", "LETTA_CODE_OFFLINE", "LETTA_SKIP_KEYCHAIN_CHECK")
+        services = ("LETTA", "LETTA_AUTH", "LETTA_MEMFS", "LETTA_UPDATE_REGISTRY")
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(home),
+            "TMPDIR": str(home),
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "LETTA_CODE_TELEM": "0",
+            **dict.fromkeys(switches, "1"),
+            **{f"{service}_BASE_URL": url for service in services},
+            "LMSTUDIO_BASE_URL": f"{url}/v1",
+            "OLLAMA_BASE_URL": f"{url}/absent",
+            "LLAMA_CPP_BASE_URL": f"{url}/absent",
+        }
+        (home / "project").mkdir()
+
+    def run(self, *argv, env=None):
+        options = {"cwd": self.home / "project", "stdin": subprocess.DEVNULL, "text": True, "timeout": 120}
+        return subprocess.check_output(["letta", *map(str, argv)], env=self.env | (env or {}), **options)
+
+    def create_agent(self, files):
+        created = self.run("--backend", "local", "agents", "create", "--name", "test", "--model", "lmstudio/mock")
+        agent = json.loads(created)["id"]
+        self.memory(agent).commit(files)
+        return agent
+
+    def memory(self, agent):
+        return Memory(self.home, self.home / ".letta/lc-local-backend/memfs" / agent / "memory")
+
+    def call(self, agent, *calls, env=None):
+        """What the model got back for each call."""
+        self.model.calls, self.model.results = {f"call_{os.urandom(4).hex()}": call for call in calls}, {}
+        self.run("--backend", "local", "--agent", agent, "-p", "Use the tool.", env=env)
+        return [self.model.results[key] for key in self.model.calls]

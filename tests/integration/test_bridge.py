@@ -1,0 +1,97 @@
+"""The bridge under bare Node, where its life cycle can be steered."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support import Memory, eventually, processes
+
+HOST = """
+import { execSync } from "node:child_process";
+const { default: activate } = await import(process.env.HOME + "/.letta/mods/memfs_search.mjs");
+let tool, command;
+const dispose = activate({
+  capabilities: { tools: true, commands: !!process.env.COMMANDS },
+  tools: { register(given) { tool = given; } },
+  commands: { register(given) { command = given; } },
+});
+const memfs = { enabled: true, memoryDir: process.env.OWN };
+const call = (args, ctx) => tool.run({ args: { files_only: true, ...args }, memfs, ...ctx });
+const children = () => execSync("ps -Aww -o pid=,args=").toString().split("\\n")
+  .filter((line) => line.includes(process.env.HOME) && line.includes("--letta")).map((line) => parseInt(line));
+console.log(JSON.stringify(await (async () => { BODY })()));
+"""
+
+
+@pytest.fixture
+def memory(tmp_path):
+    memory = Memory(tmp_path.resolve() / "it's \"a\" `${home}`").write({"a.md": "kestrel"})
+    memory.run("--install")
+    yield memory
+    assert eventually(lambda: not processes(memory.home))
+
+
+def host(memory, body, **env):
+    env = memory.env | {"OWN": str(memory.root), "MEMORY_DIR": "/"} | env
+    argv = [shutil.which("node"), "--input-type=module"]
+    return json.loads(subprocess.check_output(argv, input=HOST.replace("BODY", body), env=env, text=True, timeout=60))
+
+
+def test_the_child_starts_lazily_is_reused_and_lets_node_exit(memory):
+    body = "const before = children(); await call({query: 'x'}); return [before, children(), await call({query: 'kestrel'}),"
+    before, first, answer, second = host(memory, body + " children()]")
+    assert (before, len(first), answer, second) == ([], 1, "a.md", first)
+
+
+def test_parallel_calls_each_get_their_own_agents_memory(memory):
+    other = Memory(memory.home, memory.home / ".letta/agents/other/memory").write({"b.md": "kestrel"})
+    contexts = [{}, {"memfs": {"memoryDir": str(other.root)}}, {"memfs": None, "agent": {"id": "other"}}] * 10
+    body = f"return Promise.all({json.dumps(contexts)}.map((ctx) => call({{query: 'kestrel'}}, ctx)))"
+    assert host(memory, body) == ["a.md", "b.md", "b.md"] * 10
+
+
+@pytest.mark.parametrize("ctx", ["{memfs: {enabled: false}}", "{memfs: null}", "{memfs: {}, agent: {id: 'gone'}}"])
+def test_without_a_memory_from_the_host_there_is_no_search(memory, ctx):
+    answer = host(memory, f"return call({{query: 'kestrel'}}, {ctx})", MEMORY_DIR=str(memory.root))
+    assert answer["status"] == "error" and answer["content"].startswith("Error:")
+
+
+def test_a_dead_child_is_replaced_and_dispose_ends_it(memory):
+    body = """await call({query: 'x'}); process.kill(children()[0], 'SIGKILL');
+        const answer = await call({query: 'kestrel'}); dispose();
+        while (children().length) await new Promise((done) => setTimeout(done, 50));
+        return answer"""
+    assert host(memory, body) == "a.md"
+
+
+def test_an_abort_answers_at_once_and_the_next_call_works(memory):
+    body = """const abort = new AbortController(), slow = call({query: 'x'}, {signal: abort.signal});
+        abort.abort(); return [(await slow).content, await call({query: 'kestrel'})]"""
+    assert host(memory, body) == ["Error: The search was cancelled.", "a.md"]
+
+
+def test_an_answer_never_passes_lettas_limit(memory):
+    memory.write({f"{n}.md": "kestrel " + "😀" * 5000 for n in range(9)})
+    body = "return (await call({query: 'kestrel', files_only: false, full: true, max_chars: 99999})).length"
+    assert 10_000 < host(memory, body) <= 30_000
+
+
+def test_the_slash_command_only_searches(memory):
+    body = "return Promise.all(['kestrel -n 1', '--reindex', 'x --memory-dir /'].map((args) => command.run({args, memfs})))"
+    found, *refused = (reply["output"] for reply in host(memory, body, COMMANDS="1"))
+    assert "a.md:1" in found and all("only searches" in text for text in refused)
+
+
+def test_any_python3_serves_once_the_installing_one_is_gone(memory):
+    folder = memory.home / "bin"
+    folder.mkdir()
+    os.symlink(os.path.realpath(sys.executable), folder / "installer")
+    subprocess.run([folder / "installer", memory.home / ".letta/mods/memfs_search.py", "--install"], env=memory.env)
+    (folder / "installer").rename(folder / "python3")
+    assert host(memory, "return call({query: 'kestrel'})", PATH=str(folder)) == "a.md"
+    (folder / "python3").unlink()
+    assert "python3 on PATH" in host(memory, "return call({query: 'kestrel'})", PATH=str(folder))["content"]
