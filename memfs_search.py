@@ -649,14 +649,15 @@ def line_of(page: Page, sentence: int) -> int:
 
 def cut_passages(page: Page) -> Iterator[range]:
     """Runs of sentences that fit a snippet. They end with a section or paragraph, so an edit changes few of them."""
-    start = 0
+    start, has_text = 0, False
     for stop in range(1, len(page.kinds)):
         size = page.cuts[stop] - page.cuts[start]
-        new_section = page.kinds[stop] == HEADING and size > SNIPPET_CHARS // 6
+        has_text = has_text or (page.kinds[stop - 1] != HEADING and not span_text(page, stop - 1, stop).isspace())
+        new_section = page.kinds[stop] == HEADING and has_text
         new_paragraph = page.text.endswith("\n\n", 0, page.cuts[stop]) and size > SNIPPET_CHARS * 2 // 3
         if new_section or new_paragraph or page.cuts[stop + 1] - page.cuts[start] > SNIPPET_CHARS:
             yield range(start, stop)
-            start = stop
+            start, has_text = stop, False
     yield range(start, len(page.kinds))
 
 
@@ -679,6 +680,19 @@ def find_dates(text: str) -> list[str]:
             found += [(year or "x", number, int(before or after or 0)) for number in months]
     dates = (f"{year}-{month:02}-{day:02}" for year, month, day in found if 1 <= month <= 12 and day <= 31)
     return list(dict.fromkeys(date.removesuffix("-00") for date in dates))
+
+
+def caseless(text: str) -> str:
+    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
+
+
+def fact(key: str, value: str) -> str:
+    """A field in the form that `where` looks for. That of metadata.type holds that of type."""
+    return "\1" + caseless(key.strip()).replace(".", "\1") + "\2" + caseless(value.strip()) + "\3"
+
+
+def facts_of(note: Note) -> str:
+    return "".join([fact(key, value) for key, values in note.fields.items() for value in values])
 
 
 def parse_note(path: str, text: str) -> tuple[Note, int]:
@@ -933,6 +947,11 @@ def about_sentences(note: Note, title: str) -> list[str]:
     return list(cut_sentences("\n".join(parts).replace(BREAK, " "), r"\n+"))
 
 
+def holds_word(text: str, word: str) -> bool:
+    around = text.split(word)
+    return any(not (before[-1:].isalnum() or after[:1].isalnum()) for before, after in zip(around, around[1:]))
+
+
 def within_edits(first: str, second: str, edits: int) -> bool:
     """Whether so many insertions, deletions, changes or swaps of neighbours turn one word into the other."""
     if first == second or not edits or abs(len(first) - len(second)) > edits:
@@ -956,7 +975,7 @@ SCHEMA = """
     CREATE TABLE folders (path BLOB PRIMARY KEY, signature) WITHOUT ROWID;
     CREATE TABLE notes (
         id INTEGER PRIMARY KEY, path, folder, name, stamp, digest, problem, skipped,
-        core_in, day, is_index, conflict, description, fields);
+        core_in, day, is_index, conflict, description, facts);
     CREATE INDEX notes_by_folder ON notes (folder);
     CREATE INDEX notes_by_name ON notes (name);
     CREATE INDEX notes_with_problems ON notes (path) WHERE problem != '';
@@ -1098,7 +1117,7 @@ class Tables:
         row = (encode(path), encode(folder), link_name(path), problem, text is None, core_in, note.day, note.is_index)
         note_id = self.db.execute(
             "INSERT INTO notes VALUES (NULL, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*row, note.conflict, note.description, json.dumps(note.fields)),
+            (*row, note.conflict, note.description, facts_of(note)),
         ).lastrowid
         assert note_id is not None
         if text is not None:
@@ -1113,7 +1132,7 @@ class Tables:
 
     def save_spellings(self) -> None:
         """Keep the analyser's words for correcting typos, and empty it. Words outlive their notes here."""
-        words = [word for word in self.analyser.stems if MIN_TYPO_LETTERS - 1 <= len(word) <= 30 and word.isalpha()]
+        words = sorted(filter(str.isalpha, [word for word in self.analyser.stems if MIN_TYPO_LETTERS - 1 <= len(word) < 31]))
         for start in range(0, len(words), 400):
             batch = words[start : start + 400]
             values = ", ".join(["(?)"] * len(batch))
@@ -1137,26 +1156,27 @@ class Tables:
         return int(self.value("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_literal(needle)))
 
     def sources(self, needle: str) -> Iterator[str]:
-        """The text behind each page that holds a term or phrase, for when stems are not exact enough."""
-        sql = f"""SELECT path, fields, text FROM fts CROSS JOIN pages ON pages.id = fts.rowid
+        """The text, in lower case, behind each page that holds a term or phrase, for when stems are not exact enough."""
+        sql = f"""SELECT path, facts, text FROM fts CROSS JOIN pages ON pages.id = fts.rowid
             CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ?"""
-        for path, fields, text in self.db.execute(sql, [fts_literal(needle)]):
-            yield text
-            yield "\n".join([decode(path), *(value for values in json.loads(fields).values() for value in values)])
+        for path, facts, text in self.db.execute(sql, [fts_literal(needle)]):
+            yield caseless(decode(path)) + " " + re.sub("\1[^\2]*\2|\3", " ", facts) + text.casefold()
 
     def pages_of(self, note_id: int) -> list[Candidate]:
         rows = self.db.execute("SELECT id FROM pages WHERE id >= ? AND id < ?", page_ids(note_id))
         return [self.load(page_id) for (page_id,) in rows]
 
-    def propose(self, match: str, expected: int) -> Iterator[int]:
+    def propose(self, match: str, expected: int, admitted: Iterable[int] | None = None) -> Iterator[int]:
         """Ids of the pages that match, roughly best first, in an order that depends only on the files."""
-        sql = f"""SELECT fts.rowid FROM fts CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ?
+        among = "" if admitted is None else f"AND +notes.id IN ({','.join(map(str, admitted))})"
+        sql = f"""SELECT fts.rowid FROM fts CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS}
+            WHERE fts MATCH ? {among}
             ORDER BY bm25(fts, ?) * (CASE WHEN core_in & ? THEN ? ELSE 1 END), day DESC, path, fts.rowid
             LIMIT ? OFFSET ?"""
         for window in ((expected, 0), (-1, expected)):  # Sorting all matches is slower, and seldom needed.
             weights = (PROPOSAL_ABOUT_WEIGHT, 1 + self.root_layout, CORE_BOOST)
             rows = self.db.execute(sql, (match, *weights, *window)).fetchall()
-            yield from (row[0] for row in rows)
+            yield from [row[0] for row in rows]
             if len(rows) < expected:
                 return
 
@@ -1446,10 +1466,8 @@ def correct_typo(word: str, tables: Tables, analyser: Analyser) -> str | None:
     ]
     for other in sorted(near, key=lambda it: (not within_edits(word, it, 1), -tables.count(analyser.needle(it)), it)):
         # The note that spelled it this way may be gone, while its stem lives on in another.
-        chunks = (chunk for text in tables.sources(analyser.needle(other)) for chunk in text.split())
-        if any(
-            other in sum(split_chunk(chunk), []) for chunk in chunks if other in chunk.lower() or not chunk.isascii()
-        ):
+        texts = map(fold, tables.sources(analyser.needle(other)))
+        if any(holds_word(text, other) for text in texts):
             return other
     return None
 
@@ -1572,10 +1590,6 @@ def locate(terms: Sequence[Term], candidate: Candidate) -> Hit:
             counts[bit] = count
         bit <<= 1
     return Hit(candidate, counts, masks, about_mask)
-
-
-def holds_word(text: str, word: str) -> bool:
-    return not all(rest[:1].isalpha() for rest in text.split(word)[1:])
 
 
 def term_weights(query: Query, sample: Sequence[Hit]) -> MaskWeights:
@@ -2409,7 +2423,7 @@ def forgotten_text(removal: Removal, header_lines: int, present: Tables, analyse
     kept = []
     for part in "\n".join(lines).split("\v"):
         for sentence in cut_sentences(part):
-            words = " ".join(sentence.lstrip(" \t\n#*->").split())
+            words = " ".join(sentence.lstrip(" \t\n#*->").casefold().split())
             needle = analyser.needle(words)
             is_gone = needle.strip() and not any(words in " ".join(text.split()) for text in present.sources(needle))
             kept.append(sentence if is_gone else "\n" * sentence.count("\n"))
@@ -2865,10 +2879,6 @@ def parse_resolutions(text: str) -> dict[str, str]:
     return choices
 
 
-def caseless(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
-
-
 def path_test(patterns: Sequence[str], root: str) -> Callable[[str], object]:
     """Whether a path is, or is inside, one of the patterns. As in git, * crosses folders."""
     import fnmatch
@@ -2884,27 +2894,21 @@ def path_test(patterns: Sequence[str], root: str) -> Callable[[str], object]:
     return lambda path: matches(caseless(path))
 
 
-def fields_match(fields: Mapping[str, list[str]], where: Sequence[str]) -> bool:
-    """A nested key answers to its full name, metadata.type, and to its last part."""
-    for pair in where:
-        key, _, wanted = (caseless(part.strip()) for part in pair.partition("="))
-        values = (value for name, values in fields.items() if f".{name}".endswith(f".{key}") for value in values)
-        if not any(caseless(value.strip()) == wanted for value in values):
-            return False
-    return True
-
-
 class Filter:
     """A request's path, exclude, where, since and until."""
 
     def __init__(self, request: Request, root: str) -> None:
         self.request = request
         self.is_set = any((request.path, request.exclude, request.where, request.since, request.until))
+        self.facts = [fact(*pair.split("=", 1)) for pair in request.where]
         self.included = path_test(request.path, root) if request.path else None
         self.excluded = path_test(request.exclude, root) if request.exclude else None
 
     def admits_path(self, path: str) -> bool:
         return bool(not self.included or self.included(path)) and not (self.excluded and self.excluded(path))
+
+    def admits_facts(self, facts: str) -> bool:
+        return all(wanted in facts for wanted in self.facts)
 
     def admits_day(self, day: str) -> bool:
         return self.request.since <= day[:10] <= (self.request.until or "9999")
@@ -2961,13 +2965,13 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
     """Ids of the notes that pass the filters; None if there are no filters."""
     if not (test := Filter(request, space.root)).is_set:
         return None
-    rows = tables.db.execute("SELECT path, id, day, fields FROM notes WHERE NOT skipped ORDER BY path")
-    notes = {path: row for name, *row in rows if test.admits_path(path := decode(name))}
-    if request.where:
-        notes = {path: row for path, row in notes.items() if fields_match(json.loads(row[2]), request.where)}
+    rows = tables.db.execute("SELECT path, id, day, facts FROM notes WHERE NOT skipped")
+    notes = {decode(row[0]): row[1:] for row in rows if not request.where or test.admits_facts(row[3])}
+    if request.path or request.exclude:
+        notes = {path: notes[path] for path in filter(test.admits_path, notes)}
     if request.since or request.until:
         undated = [path for path, (_, day, _) in notes.items() if not day]
-        if unclear := [path for path in undated if '"date": ["' in notes[path][2]]:
+        if unclear := sorted(path for path in undated if "\3\1date\2" in "\3" + notes[path][2]):
             cause = f"The date in {', '.join(unclear[:5])} is ambiguous or unreadable, so its last change counted."
             warnings.append(f"{cause} Write it as YYYY-MM-DD.")
         days = change_days(space, undated, warnings)
@@ -2979,11 +2983,10 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
 def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, limit: int) -> list[Candidate]:
     """The best page of each note that FTS5 proposes."""
     wanted, pages = max(MIN_CANDIDATES, limit + SPARE_CANDIDATES), dict[int, int]()
-    for page_id in (page_id for match in fts_queries(query) for page_id in tables.propose(match, 2 * wanted)):
-        if admitted is None or page_id >> PAGE_BITS in admitted:
-            pages.setdefault(page_id >> PAGE_BITS, page_id)
-            if len(pages) == wanted:
-                break
+    for page_id in (page_id for match in fts_queries(query) for page_id in tables.propose(match, 2 * wanted, admitted)):
+        pages.setdefault(page_id >> PAGE_BITS, page_id)
+        if len(pages) == wanted:
+            break
     return list(map(tables.load, pages.values()))
 
 
@@ -3064,7 +3067,7 @@ def search(space: Workspace, request: Request) -> Json:
 
 def forgotten_hits(git: Git, request: Request, removals: list[Removal], present: Tables) -> tuple[Scorer, list[Hit]]:
     """Index what was removed, then check its best candidates against their old files and against today's memory."""
-    past, hits = Tables(present.analyser.stemmer), list[Hit]()
+    past, test, hits = Tables(present.analyser.stemmer), Filter(request, git.root), list[Hit]()
     with closing(past.db), git.streaming("cat-file", "--batch-command") as reader:
         past.db.execute("BEGIN")
         for removal in removals:
@@ -3078,7 +3081,7 @@ def forgotten_hits(git: Git, request: Request, removals: list[Removal], present:
             old_text = note_text(removal.path, read_blob(reader, removal.blob))[0]
             for note, candidate in recall(removal, old_text, present, past.analyser) if old_text else ():
                 hit = scorer.score(candidate._replace(id=number - 1 << PAGE_BITS))
-                hits += [hit] * bool(hit.score and fields_match(note.fields, request.where))
+                hits += [hit] * bool(hit.score and test.admits_facts(facts_of(note)))
             enough = len({hit.candidate.path for hit in hits}) >= request.limit + SPARE_CANDIDATES
             if enough or len(hits) > request.limit * 25:
                 break
@@ -3885,7 +3888,6 @@ def run(argv: Sequence[str], session: Session, as_json: bool) -> None:
         return find_memory(session.env, options.get("memory_dir"), options.get("agent"))
 
     if action in ("mcp", "letta"):
-        gc.enable()
         return (Server if action == "mcp" else LettaServer)(session, find).serve()
     if action == "help":
         return print(build_parser().format_help(), end="", flush=True)
@@ -3923,7 +3925,7 @@ def main(argv: Sequence[str]) -> int:
 if __name__ == "__main__":
     import signal
 
-    gc.disable()  # A single search leaves no garbage worth looking for.
+    gc.set_threshold(100_000)  # Searching makes many objects and almost no cycles.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)  # as for Ctrl-C, so that children are stopped
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
