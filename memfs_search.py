@@ -111,8 +111,8 @@ INDEX_FILE_PENALTY = 0.6
 LINK_PULL = 0.45  # how far a note that the best hit links to moves toward its score
 LINK_FIT_PULL = 0.2  # and how much further, if the link stands in the sentence that matches best
 PROPOSAL_ABOUT_WEIGHT = 4.0  # ABOUT_WEIGHT's counterpart where FTS5 proposes candidates
-MIN_CANDIDATES = 20
-SPARE_CANDIDATES = 6  # scored beyond the limit
+SPARE_CANDIDATES = 12  # scored beyond the limit, unless FTS5 rates them under this share of its best:
+CANDIDATE_CUTOFF = 0.35
 
 # How much of a sentence's worth passes to its neighbour in a snippet.
 BOUND_CARRY = 0.9  # to what a heading, lead-in or question introduces, and within a code block
@@ -1132,7 +1132,9 @@ class Tables:
 
     def save_spellings(self) -> None:
         """Keep the analyser's words for correcting typos, and empty it. Words outlive their notes here."""
-        words = sorted(filter(str.isalpha, [word for word in self.analyser.stems if MIN_TYPO_LETTERS - 1 <= len(word) < 31]))
+        words = sorted(
+            filter(str.isalpha, [word for word in self.analyser.stems if MIN_TYPO_LETTERS - 1 <= len(word) < 31])
+        )
         for start in range(0, len(words), 400):
             batch = words[start : start + 400]
             values = ", ".join(["(?)"] * len(batch))
@@ -1166,17 +1168,15 @@ class Tables:
         rows = self.db.execute("SELECT id FROM pages WHERE id >= ? AND id < ?", page_ids(note_id))
         return [self.load(page_id) for (page_id,) in rows]
 
-    def propose(self, match: str, expected: int, admitted: Iterable[int] | None = None) -> Iterator[int]:
-        """Ids of the pages that match, roughly best first, in an order that depends only on the files."""
+    def propose(self, match: str, expected: int, admitted: Iterable[int] | None = None) -> Iterator[tuple[int, float]]:
+        """Each page that matches and FTS5's score for it, in an order that depends only on the files."""
         among = "" if admitted is None else f"AND +notes.id IN ({','.join(map(str, admitted))})"
-        sql = f"""SELECT fts.rowid FROM fts CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS}
-            WHERE fts MATCH ? {among}
-            ORDER BY bm25(fts, ?) * (CASE WHEN core_in & ? THEN ? ELSE 1 END), day DESC, path, fts.rowid
-            LIMIT ? OFFSET ?"""
+        sql = f"""SELECT fts.rowid, -bm25(fts, ?) * (CASE WHEN core_in & ? THEN ? ELSE 1 END) AS score
+            FROM fts CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ? {among}
+            ORDER BY score DESC, day DESC, path, fts.rowid LIMIT ? OFFSET ?"""
         for window in ((expected, 0), (-1, expected)):  # Sorting all matches is slower, and seldom needed.
             weights = (PROPOSAL_ABOUT_WEIGHT, 1 + self.root_layout, CORE_BOOST)
-            rows = self.db.execute(sql, (match, *weights, *window)).fetchall()
-            yield from [row[0] for row in rows]
+            yield from (rows := self.db.execute(sql, (*weights, match, *window)).fetchall())
             if len(rows) < expected:
                 return
 
@@ -1387,9 +1387,7 @@ class Index:
 QUOTE_MARKS = '"“”„«»「」'
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
 # The stop words of unspaced scripts. Hiragana after a kanji or katakana is nearly always an ending or a particle.
-UNSPACED_GRAMMAR = (
-    "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
-)
+UNSPACED_GRAMMAR = "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
 
 
 class Wish(NamedTuple):
@@ -1612,7 +1610,7 @@ class Scorer:
     def __init__(self, query: Query, candidates: Sequence[Candidate]) -> None:
         self.query, self.terms = query, query.terms + query.hints
         located = [locate(self.terms, candidate) for candidate in candidates]
-        self.weights = term_weights(query, located[:MIN_CANDIDATES])
+        self.weights = term_weights(query, located[: Request().limit + SPARE_CANDIDATES])
         self.own_terms = (1 << len(query.terms)) - 1
         self.words = sum(1 << place for place, term in enumerate(self.terms) if not term.needs)
         self.admitting = sum(1 << place for place, term in enumerate(query.terms) if term.admits)
@@ -2981,12 +2979,15 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
 
 
 def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, limit: int) -> list[Candidate]:
-    """The best page of each note that FTS5 proposes."""
-    wanted, pages = max(MIN_CANDIDATES, limit + SPARE_CANDIDATES), dict[int, int]()
-    for page_id in (page_id for match in fts_queries(query) for page_id in tables.propose(match, 2 * wanted, admitted)):
-        pages.setdefault(page_id >> PAGE_BITS, page_id)
-        if len(pages) == wanted:
-            break
+    """The best page of enough notes to fill the limit, and of those beyond it that could still move up."""
+    needed, pages = max(limit, Request().limit), dict[int, int]()
+    for match in fts_queries(query):
+        best = 0.0
+        for page_id, score in tables.propose(match, 2 * (needed + SPARE_CANDIDATES), admitted):
+            best = best or score
+            if len(pages) >= needed + SPARE_CANDIDATES * (score >= CANDIDATE_CUTOFF * best):
+                break
+            pages.setdefault(page_id >> PAGE_BITS, page_id)
     return list(map(tables.load, pages.values()))
 
 
@@ -3075,7 +3076,7 @@ def forgotten_hits(git: Git, request: Request, removals: list[Removal], present:
         past.save_spellings()
         query = QueryPlanner(request.query, past, present).plan()
         scorer = Scorer(query, find_candidates(past, query, None, 0))
-        proposed = (page >> PAGE_BITS for match in fts_queries(query) for page in past.propose(match, 200))
+        proposed = (page >> PAGE_BITS for match in fts_queries(query) for page, _ in past.propose(match, 200))
         for number in dict.fromkeys(proposed):
             removal = removals[number - 1]
             old_text = note_text(removal.path, read_blob(reader, removal.blob))[0]

@@ -119,7 +119,9 @@ def test_a_date_in_a_name_is_found_however_it_is_typed(server, memory, name):
 
 
 def test_a_pasted_paragraph_finds_its_source(memory):
-    paragraph = "The boiler in the cellar loses pressure each winter, and the plumber tops it up through the blue valve. "
+    paragraph = (
+        "The boiler in the cellar loses pressure each winter, and the plumber tops it up through the blue valve. "
+    )
     memory.write({"boiler.md": paragraph, "garden.md": filler(5)})
     assert memory.find(paragraph + " ".join(f"novel{number}" for number in range(400)))[0] == "boiler.md"
 

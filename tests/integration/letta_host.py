@@ -25,7 +25,11 @@ class MockModel(ThreadingHTTPServer):
                 content = message["content"]
                 text = content if isinstance(content, str) else "".join(part["text"] for part in content)
                 self.results[message["tool_call_id"]] = text
-        if self.results or not self.calls or TOOL not in [tool["function"]["name"] for tool in request.get("tools", [])]:
+        if (
+            self.results
+            or not self.calls
+            or TOOL not in [tool["function"]["name"] for tool in request.get("tools", [])]
+        ):
             return {"role": "assistant", "content": "done"}
         calls = [
             {"index": index, "id": key, "type": "function", "function": {"name": TOOL, "arguments": json.dumps(value)}}

@@ -29,7 +29,7 @@ console.log(JSON.stringify(await (async () => { BODY })()));
 
 @pytest.fixture
 def memory(tmp_path):
-    memory = Memory(tmp_path.resolve() / "it's \"a\" `${home}`").write({"a.md": "kestrel"})
+    memory = Memory(tmp_path.resolve() / 'it\'s "a" `${home}`').write({"a.md": "kestrel"})
     memory.run("--install")
     yield memory
     assert eventually(lambda: not processes(memory.home))

@@ -26,10 +26,19 @@ def test_search_status_and_a_bad_argument_after_installing_from_a_clone(letta):
     origin.git("clone", origin.root.as_uri(), letta.home / "clone")
     subprocess.run([sys.executable, letta.home / "clone/memfs_search.py", "--install"], env=letta.env, check=True)
     shutil.rmtree(letta.home / "clone")
-    old_mod = "export default (letta) => letta.tools.register({name: 'memfs_search', description: 'old', run: () => 'old'})"
+    old_mod = (
+        "export default (letta) => letta.tools.register({name: 'memfs_search', description: 'old', run: () => 'old'})"
+    )
     (letta.home / ".letta/mods/a-old.mjs").write_text(old_mod)
     agent = letta.create_agent(NOTES)
-    old_style = {"action": "search", "query": "kestrel", "mode": "keyword", "limit": 5, "files_only": False, "full": False}
+    old_style = {
+        "action": "search",
+        "query": "kestrel",
+        "mode": "keyword",
+        "limit": 5,
+        "files_only": False,
+        "full": False,
+    }
     found, status, refused = letta.call(agent, old_style, {"action": "status"}, {"query": "x", "limit": "many"})
     assert "birds.md:5" in found and "in the barn" in found
     assert status.startswith(f"MEMORY_DIR: {letta.memory(agent).root}\nexists: yes")

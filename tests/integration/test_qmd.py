@@ -66,7 +66,9 @@ def test_an_edit_and_a_delete_are_seen_at_once(server, memory):
 
 
 def test_two_agents_and_the_users_own_qmd_stay_apart(memory):
-    hook = {"collections": {"own": {"path": str(memory.root), "pattern": "**/*.md", "update": f"touch {memory.home}/ran"}}}
+    hook = {
+        "collections": {"own": {"path": str(memory.root), "pattern": "**/*.md", "update": f"touch {memory.home}/ran"}}
+    }
     config = f"models:\n  embed: {memory.env.pop('QMD_EMBED_MODEL')}\ncollections: {json.dumps(hook['collections'])}\n"
     Memory(memory.home, memory.home).write({".config/qmd/index.yml": config, ".qmd/index.yml": json.dumps(hook)})
     other = Memory(memory.home, memory.home / "other").init().write({"bikes.md": "The bicycle has a puncture."})
@@ -144,7 +146,10 @@ def test_set_up_downloads_the_model_and_resumes(memory):
     sent = []
     host = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(ModelHost, sent))
     threading.Thread(target=host.serve_forever, daemon=True).start()
-    memory.env |= {"QMD_EMBED_MODEL": "hf:test/mini-GGUF/mini.gguf", "HF_ENDPOINT": f"http://127.0.0.1:{host.server_port}"}
+    memory.env |= {
+        "QMD_EMBED_MODEL": "hf:test/mini-GGUF/mini.gguf",
+        "HF_ENDPOINT": f"http://127.0.0.1:{host.server_port}",
+    }
     assert memory.search("sedan", mode="hybrid")["mode"] == "keyword" and not sent
     first = subprocess.Popen([*COMMAND, "--qmd-setup"], env=memory.env, stderr=subprocess.PIPE, text=True)
     assert eventually(lambda: sum(sent) > 60e6, 120)
