@@ -10,13 +10,30 @@
 The files are the truth. The index is a cache that every search first checks against them.
 Each section uses only those above it; a pure one does no I/O.
 
-     1 Limits and weights        7 Query               13 Sync
-     2 Records and the error     8 Ranking (pure)      14 Arguments (pure)
-     3 Finding the memory        9 Snippets (pure)     15 Commands
-     4 Markdown (pure)          10 Child processes     16 Output (pure)
-     5 Words                    11 QMD                 17 Server: MCP and Letta
-     6 Files and their index    12 Git and history     18 Letta bridge
-                                                       19 Command line
+     1 Limits and weights              every bound, and every number that ranking uses
+     2 Records and the error           what flows between the sections
+     3 Finding the memory              whose memory, and where its cache goes
+     4 Frontmatter (pure)              the YAML that agents write
+     5 Markdown (pure)                 sentences, passages, headings, dates, links
+     6 Words                           text to terms, the same for notes and queries
+     7 Reading files                   the walk, and why a file is left out
+     8 Index tables                    what SQLite and FTS5 store and answer
+     9 Keeping the index fresh         stamps, the lock and the seal
+    10 Query                           words to weighted terms; prefixes and typos
+    11 Ranking (pure)                  BM25, closeness, links, fusion with vectors
+    12 Snippets (pure)                 the sentences that answer
+    13 Child processes                 time limits and cancelling
+    14 QMD                             passages to a private vector index, and back
+    15 Git                             running it safely; dates of files
+    16 History                         text that commits removed
+    17 Sync                            status, diff, and resolve: the only writer
+    18 Arguments (pure)                one table for the schema, the options and the checks
+    19 Search commands                 search and history, from request to report
+    20 Status, upkeep and the session  the other commands; what is kept between calls
+    21 Output (pure)                   JSON, text, and the budget
+    22 Server: MCP and Letta           JSON-RPC on standard input and output
+    23 Letta bridge                    the JavaScript that --install writes
+    24 Command line                    argparse, the terminal, main
 
 A script is compiled on every run, so modules that a plain search does not need are imported where used.
 """
@@ -108,6 +125,7 @@ TYPED_FORM_BOOST = 1.1  # a short query's words as typed: universe, not only uni
 CORE_BOOST = 1.05
 RECENCY_BOOST = 1.02  # the newest dated candidate against the oldest
 INDEX_FILE_PENALTY = 0.6
+INDEX_TARGET_MARGIN = 1.05  # the note that an index file's best line points to, against that file
 LINK_PULL = 0.45  # how far a note that the best hit links to moves toward its score
 LINK_FIT_PULL = 0.2  # and how much further, if the link stands in the sentence that matches best
 PROPOSAL_ABOUT_WEIGHT = 4.0  # ABOUT_WEIGHT's counterpart where FTS5 proposes candidates
@@ -205,6 +223,10 @@ class Candidate(NamedTuple):
     is_index: bool
     conflict: bool
     page: Page
+
+    @property
+    def note_id(self) -> int:
+        return self.id >> PAGE_BITS
 
 
 class Term(NamedTuple):
@@ -421,28 +443,12 @@ def is_core(path: str, root_layout: bool) -> bool:
     return is_note_name(path) and ("/" not in path if root_layout else path.startswith("system/"))
 
 
-# ==== 4. Markdown (pure) ==============================================================================================
+# ==== 4. Frontmatter (pure) ===========================================================================================
 
 # Patterns are strings, which `re` compiles on first use: most runs need few of them.
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
 YAML_KEY = r"""("[^"]{1,80}"|'[^']{1,80}'|[\w$@][\w./-]{0,80}(?: [\w./-]{1,40}){0,3}) ?:(?:[ \t]+|$)"""
 YAML_ESCAPES = dict(zip("0abtnvfreN_LP", "\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029"))
-BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+))(.*)"
-SENTENCE_END = (
-    r"[.!?\n。！？।](?:(?<=\n)(?![ \t]{0,8}[a-z(`])\n*"  # a line end, unless the sentence is only wrapped there
-    r"""|(?<=[.!?])(?<!\n\d\.)["')*]{0,2}(?: {1,2}(?![a-z \n])|\n+)"""
-    r"|(?<=[。！？।])\n*)"
-)
-LINK = r"\]\(<?([^()\[\]<>#\n]{1,300})|\[\[([^\[\]|#\n]{1,300})"
-HEADING, CODE, PROSE = "h", "c", "p"
-
-MONTHS = "january february march april may june july august september october november december".split()
-NUMERIC_DATE = r"(?<!\d)(?:((?:19|20)\d\d)([-_./ ]?)(\d\d?)\2(\d\d?)|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
-SHORT_MONTH = "jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
-SPOKEN_DATE = (
-    rf"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{{0,2}}(?:of )?)?({SHORT_MONTH})"
-    r"([a-z]*)(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
-)
 
 
 def unescape_yaml(escape: re.Match[str]) -> str:
@@ -562,6 +568,26 @@ def split_frontmatter(text: str) -> tuple[dict[str, list[str]], int]:
             if fields is not None and (":" in header or not header.strip()):
                 return fields, closer.end()
     return {}, 0
+
+
+# ==== 5. Markdown (pure) ==============================================================================================
+
+BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+))(.*)"
+SENTENCE_END = (
+    r"[.!?\n。！？।](?:(?<=\n)(?![ \t]{0,8}[a-z(`])\n*"  # a line end, unless the sentence is only wrapped there
+    r"""|(?<=[.!?])(?<!\n\d\.)["')*]{0,2}(?: {1,2}(?![a-z \n])|\n+)"""
+    r"|(?<=[。！？।])\n*)"
+)
+LINK = r"\]\(<?([^()\[\]<>#\n]{1,300})|\[\[([^\[\]|#\n]{1,300})"
+HEADING, CODE, PROSE = "h", "c", "p"
+
+MONTHS = "january february march april may june july august september october november december".split()
+NUMERIC_DATE = r"(?<!\d)(?:((?:19|20)\d\d)([-_./ ]?)(\d\d?)\2(\d\d?)|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
+SHORT_MONTH = "jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
+SPOKEN_DATE = (
+    rf"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{{0,2}}(?:of )?)?({SHORT_MONTH})"
+    r"([a-z]*)(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
+)
 
 
 def cut_blocks(body: str) -> Iterator[tuple[str, str]]:
@@ -691,6 +717,14 @@ def fact(key: str, value: str) -> str:
     return "\1" + caseless(key.strip()).replace(".", "\1") + "\2" + caseless(value.strip()) + "\3"
 
 
+def has_field(facts: str, key: str) -> bool:
+    return f"\3\1{key}\2" in f"\3{facts}"
+
+
+def fact_values(facts: str) -> str:
+    return " ".join(entry.partition("\2")[2] for entry in facts.split("\3"))
+
+
 def facts_of(note: Note) -> str:
     return "".join([fact(key, value) for key, values in note.fields.items() for value in values])
 
@@ -719,7 +753,7 @@ def link_targets(text: str) -> list[str]:
     return [target.replace("%20", " ") for target in targets if target and "://" not in target]
 
 
-# ==== 5. Words: one analysis for notes and queries ====================================================================
+# ==== 6. Words ========================================================================================================
 
 STOP_WORDS = frozenset(
     """a about after again all also am an and any are arent as at be because been before being between both but by can
@@ -964,27 +998,12 @@ def within_edits(first: str, second: str, edits: int) -> bool:
     return any(within_edits(*rest, edits - 1) for rest in rests)
 
 
-# ==== 6. Files and their index ========================================================================================
+# ==== 7. Reading files ================================================================================================
 
 # No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
 stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 Stamp = tuple[int, int, int, int, int]
-NOT_MEMORY = b"node_modules"
-MAX_REMEMBERED_CHUNKS = 100_000
-SCHEMA = """
-    CREATE TABLE folders (path BLOB PRIMARY KEY, signature) WITHOUT ROWID;
-    CREATE TABLE notes (
-        id INTEGER PRIMARY KEY, path, folder, name, stamp, digest, problem, skipped,
-        core_in, day, is_index, conflict, description, facts);
-    CREATE INDEX notes_by_folder ON notes (folder);
-    CREATE INDEX notes_by_name ON notes (name);
-    CREATE INDEX notes_with_problems ON notes (path) WHERE problem != '';
-    CREATE TABLE pages (id INTEGER PRIMARY KEY, first_line, heading, text, kinds, cuts, about, terms, term_cuts);
-    CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
-    CREATE INDEX spellings_by_ending ON spellings (ending);
-    CREATE VIRTUAL TABLE fts USING fts5(about, terms, content='', tokenize="ascii tokenchars '-_./:@''&#$+^'");
-    INSERT INTO fts (fts, rank) VALUES ('hashsize', 8000000);
-"""
+DOT, NOT_MEMORY = ord("."), b"node_modules"
 
 
 def list_folder(path: bytes) -> dict[bytes, Stamp]:
@@ -993,7 +1012,7 @@ def list_folder(path: bytes) -> dict[bytes, Stamp]:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in os.listdir(path):
-            if name[0] != 46:  # a dot
+            if name[0] != DOT:
                 try:
                     stamps[name] = stamp_of(lstat(name, dir_fd=descriptor))
                 except FileNotFoundError:
@@ -1051,12 +1070,9 @@ def walk(root: bytes, assets: bool, skipped: dict[str, str]) -> Iterator[tuple[b
 
 def read_note(path: bytes) -> bytes | None:
     """None if it is too large. The flags hold even if a link or a FIFO has just taken the file's place."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        size = os.fstat(descriptor).st_size
-        return os.read(descriptor, size) if size <= MAX_FILE_BYTES else None
-    finally:
-        os.close(descriptor)
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        size = os.fstat(file.fileno()).st_size
+        return file.read(size) if size <= MAX_FILE_BYTES else None
 
 
 def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
@@ -1071,6 +1087,25 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text, "holds bytes that are not UTF-8; save it as UTF-8" if damaged else ""
+
+
+# ==== 8. Index tables =================================================================================================
+
+MAX_REMEMBERED_CHUNKS = 100_000
+SCHEMA = """
+    CREATE TABLE folders (path BLOB PRIMARY KEY, signature) WITHOUT ROWID;
+    CREATE TABLE notes (
+        id INTEGER PRIMARY KEY, path, folder, name, stamp, digest, problem, skipped,
+        core_in, day, is_index, conflict, description, facts);
+    CREATE INDEX notes_by_folder ON notes (folder);
+    CREATE INDEX notes_by_name ON notes (name);
+    CREATE INDEX notes_with_problems ON notes (path) WHERE problem != '';
+    CREATE TABLE pages (id INTEGER PRIMARY KEY, first_line, heading, text, kinds, cuts, about, terms, term_cuts);
+    CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
+    CREATE INDEX spellings_by_ending ON spellings (ending);
+    CREATE VIRTUAL TABLE fts USING fts5(about, terms, content='', tokenize="ascii tokenchars '-_./:@''&#$+^'");
+    INSERT INTO fts (fts, rank) VALUES ('hashsize', 8000000);
+"""
 
 
 def fts_literal(needle: str) -> str:
@@ -1107,12 +1142,12 @@ class Tables:
     def value(self, sql: str, *parameters: object) -> Any:
         return self.db.execute(sql, parameters).fetchone()[0]
 
-    def add(self, path: str, text: str | None, problem: str = "", first_line: int = 1) -> int:
+    def add(self, path: str, text: str | None, problem: str = "") -> int:
         """Store a file, and return its id."""
         from array import array
 
         note, body_start = parse_note(path, text or "")
-        core_in = is_core(path, False) + 2 * is_core(path, True)
+        core_in = is_core(path, False) + 2 * is_core(path, True)  # a bit for each layout, which can change at any time
         folder = path[: path.rfind("/") + 1]
         row = (encode(path), encode(folder), link_name(path), problem, text is None, core_in, note.day, note.is_index)
         note_id = self.db.execute(
@@ -1121,7 +1156,7 @@ class Tables:
         ).lastrowid
         assert note_id is not None
         if text is not None:
-            pages = self.analyser.pages(note, text[body_start:], first_line + text.count("\n", 0, body_start))
+            pages = self.analyser.pages(note, text[body_start:], 1 + text.count("\n", 0, body_start))
             for page_id, page in enumerate(pages, note_id << PAGE_BITS):
                 packed = (*page[:4], array("I", page.cuts), page.about, page.terms, array("I", page.term_cuts))
                 self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (page_id, *packed))
@@ -1132,15 +1167,11 @@ class Tables:
 
     def save_spellings(self) -> None:
         """Keep the analyser's words for correcting typos, and empty it. Words outlive their notes here."""
-        words = sorted(
-            filter(str.isalpha, [word for word in self.analyser.stems if MIN_TYPO_LETTERS - 1 <= len(word) < 31])
-        )
-        for start in range(0, len(words), 400):
-            batch = words[start : start + 400]
-            values = ", ".join(["(?)"] * len(batch))
-            self.db.execute(
-                f"INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {values})", batch
-            )
+        words = [word for word in self.analyser.stems if word.isalpha() and MIN_TYPO_LETTERS - 1 <= len(word) <= 30]
+        insert = "INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {})"
+        for start in range(0, len(words), 500):  # Many rows a statement is the quickest way in.
+            batch = words[start : start + 500]
+            self.db.execute(insert.format(", ".join(["(?)"] * len(batch))), batch)
         self.analyser.forget()
 
     def remove(self, note_id: int) -> None:
@@ -1158,11 +1189,11 @@ class Tables:
         return int(self.value("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_literal(needle)))
 
     def sources(self, needle: str) -> Iterator[str]:
-        """The text, in lower case, behind each page that holds a term or phrase, for when stems are not exact enough."""
+        """The lower-cased text of each page that holds a term or phrase, for when stems are not exact enough."""
         sql = f"""SELECT path, facts, text FROM fts CROSS JOIN pages ON pages.id = fts.rowid
             CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ?"""
         for path, facts, text in self.db.execute(sql, [fts_literal(needle)]):
-            yield caseless(decode(path)) + " " + re.sub("\1[^\2]*\2|\3", " ", facts) + text.casefold()
+            yield caseless(decode(path)) + " " + fact_values(facts) + text.casefold()
 
     def pages_of(self, note_id: int) -> list[Candidate]:
         rows = self.db.execute("SELECT id FROM pages WHERE id >= ? AND id < ?", page_ids(note_id))
@@ -1188,14 +1219,12 @@ class Tables:
         ).fetchone()
         cuts, term_cuts = memoryview(cuts).cast("I"), memoryview(term_cuts).cast("I")
         page = Page(line, heading, text, kinds, cuts, about, terms, term_cuts)
-        return Candidate._make((page_id, decode(path), bool(core_in & 1 + self.root_layout), *note, page))
+        return Candidate._make((page_id, decode(path), bool(core_in & (1 + self.root_layout)), *note, page))
 
     def linked(self, source: str, target: str) -> int | None:
         """The note that a link leads to: from its own folder, else from the root, else by a name that only one has."""
-        rows = self.db.execute(
-            "SELECT folder, id FROM notes WHERE name = ? AND NOT skipped ORDER BY path", [link_name(target)]
-        )
-        named: dict[bytes, int] = dict(rows)
+        sql = "SELECT folder, id FROM notes WHERE name = ? AND NOT skipped ORDER BY path"
+        named: dict[bytes, int] = dict(self.db.execute(sql, [link_name(target)]))
         for path in (os.path.join(os.path.dirname(source), target), target):
             path = os.path.normpath(path).lstrip("/")
             if note_id := named.get(encode(path[: path.rfind("/") + 1])):
@@ -1207,6 +1236,9 @@ class Tables:
         sql = """SELECT word FROM spellings WHERE (word BETWEEN ?1 AND ?1 || char(1114111) OR ending = ?2)
             AND (abs(length(word) - length(?3)) <= ?4 OR substr(word, 1, length(?3)) = ?3)"""
         return [row[0] for row in self.db.execute(sql, (word[:2], word[-3:], word, edits))]
+
+
+# ==== 9. Keeping the index fresh ======================================================================================
 
 
 @contextmanager
@@ -1363,13 +1395,15 @@ class Index:
         except OSError as error:
             digest = problem = f"unreadable: {error.strerror}"
             text = stamp = None  # The cause may pass without the file changing.
+            if isinstance(error, FileNotFoundError):
+                problem = ""  # deleted since it was listed
         if digest != old_digest:
-            self.progress(f"Indexing {name}")
+            self.progress(name)
             self.write(tables)
             if note_id is not None:
                 tables.remove(note_id)
             note_id = tables.add(name, text, problem)
-        elif stamp is None and self.signatures.get(path[: path.rfind(b"/") + 1]) is None:
+        elif stamp is None:
             return False
         self.write(tables).execute("UPDATE notes SET stamp = ?, digest = ? WHERE id = ?", (stamp, digest, note_id))
         return stamp is not None
@@ -1382,7 +1416,7 @@ class Index:
         return [{"path": path, "cause": cause, "skipped": skipped} for path, cause, skipped in sorted(found)]
 
 
-# ==== 7. Query ========================================================================================================
+# ==== 10. Query =======================================================================================================
 
 QUOTE_MARKS = '"“”„«»「」'
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
@@ -1539,6 +1573,8 @@ class QueryPlanner:
         hints = [hint for hint in dict.fromkeys(self.hints(words, terms)) if hint.needle not in self.terms]
         typed = [word for word in words if self.is_short and word.isascii() and word not in STOP_WORDS]
         warnings = [f'"{word}" occurs nowhere; searched for "{better}".' for word, better in self.corrections.items()]
+        if not words:
+            warnings.append("The query holds no words, and punctuation alone is not indexed.")
         return Query(terms, hints[:MAX_QUERY_TERMS], quoted, typed[:SHORT_QUERY_WORDS], unknown, warnings)
 
 
@@ -1555,7 +1591,7 @@ def fts_queries(query: Query) -> list[str]:
     return list(filter(None, dict.fromkeys([" AND ".join(quoted), " OR ".join(quoted), broad])))
 
 
-# ==== 8. Ranking (pure) ===============================================================================================
+# ==== 11. Ranking (pure) ==============================================================================================
 
 
 class MaskWeights(dict[int, float]):
@@ -1677,7 +1713,7 @@ def favour_recent(hits: list[Hit]) -> list[Hit]:
 def follow_link(source: Hit, target: Hit, fit: float) -> Hit:
     """A note's links lead to related notes; an index file's fitting line is itself a description of its target."""
     if source.candidate.is_index:
-        return target._replace(score=max(target.score, fit * source.score * CORE_BOOST))
+        return target._replace(score=max(target.score, fit * source.score * INDEX_TARGET_MARGIN))
     return target._replace(score=target.score + (LINK_PULL + LINK_FIT_PULL * fit) * max(0, source.score - target.score))
 
 
@@ -1692,7 +1728,7 @@ def fuse(keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     return list(fused.values())
 
 
-# ==== 9. Snippets (pure) ==============================================================================================
+# ==== 12. Snippets (pure) =============================================================================================
 
 GAP = "\n…\n"
 CUT_MARK = "[… cut]"
@@ -1798,7 +1834,7 @@ def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
     return result | {flag: True for flag, holds in (("cut", is_cut), ("conflict", candidate.conflict)) if holds}
 
 
-# ==== 10. Child processes =============================================================================================
+# ==== 13. Child processes =============================================================================================
 
 
 class Finished(NamedTuple):
@@ -1883,7 +1919,7 @@ def own_command(root: str, action: str) -> str:
     return shlex.join(["python3", os.path.abspath(__file__), "--memory-dir", root, action])
 
 
-# ==== 11. QMD =========================================================================================================
+# ==== 14. QMD =========================================================================================================
 
 QMD_DEFAULT_MODEL = "hf:ggml-org/embeddinggemma-300M-GGUF/embeddinggemma-300M-Q8_0.gguf"
 QMD_MAX_HITS = 20
@@ -1991,11 +2027,12 @@ class QmdStore:
         absent, file = os.path.join(self.folder, "unused.gguf"), os.path.join(self.folder, "index.yml")
         collections = {"memory": {"path": self.documents, "pattern": "*.md"}}
         config = {"collections": collections, "models": {"embed": model, "generate": absent, "rerank": absent}}
-        if read_file(file) != (text := encode(json.dumps(config, ensure_ascii=False))):
+        text = encode(json.dumps(config, ensure_ascii=False))
+        if read_file(file) not in (text, b""):
             self.clear()  # Another model's vectors are of no use.
-            make_private_dir(self.documents)
-            write_file(file, text)
         make_private_dir(self.documents)
+        if not read_file(file):
+            write_file(file, text)
         os.close(os.open(self.database, os.O_CREAT | os.O_RDWR, 0o600))  # SQLite gives its side files the same mode.
 
     def read(self, sql: str) -> list[Any]:
@@ -2033,9 +2070,8 @@ class QmdStore:
             self.run("cleanup")
         if pending:
             finished = self.run("embed", busy=changing(self.known))
-        if {item for item in self.known().items() if item[1]} == {item for item in known.items() if item[1]} and (
-            pending or self.known() == known
-        ):
+        now = self.known()
+        if not (any(map(now.get, pending)) if pending else now != known):
             raise self.failure("embedded nothing", finished.errors or decode(finished.output))
         return True
 
@@ -2256,7 +2292,7 @@ def qmd_version(store: QmdStore) -> str:
     return last_words(decode(finished.output)).removeprefix("qmd ")
 
 
-# ==== 12. Git and history =============================================================================================
+# ==== 15. Git =========================================================================================================
 
 GIT_SETTINGS = """core.fsmonitor=false core.quotePath=false core.splitIndex=false core.hooksPath=/dev/null
     core.attributesFile=/dev/null color.ui=false protocol.allow=never log.showSignature=false log.diffMerges=separate
@@ -2341,6 +2377,9 @@ def commit_days(git: Git) -> dict[str, str]:
         for path in git.uncommitted():
             days.pop(path, None)
     return days
+
+
+# ==== 16. History =====================================================================================================
 
 
 class Removal(NamedTuple):
@@ -2441,9 +2480,10 @@ def recall(removal: Removal, old_text: str, present: Tables, analyser: Analyser)
         yield note, Candidate(0, note.path, core, note.description, removal.date, note.is_index, note.conflict, page)
 
 
-# ==== 13. Sync ========================================================================================================
+# ==== 17. Sync ========================================================================================================
 
 SIDES = ("file", "block")
+FILE_LISTS, BLOCK_LISTS = ("pendingFromFile", "newFiles"), ("pendingFromBlock", "newBlocks")
 UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 Entries = dict[str, str]  # path -> "mode object"
 
@@ -2570,19 +2610,14 @@ def sync_status(git: Git) -> Json:
         moves = [move for tree in trees for move in moved_across_core(scratch, heads.base, tree, file).items()]
     open_paths = differing(file, block).difference(*(conflict.paths for conflict in conflicts.values()))
     moves = [(old, new) for old, new in moves if new in open_paths]
-    moved = {path for move in moves for path in move}
-    from_file, from_block = (differing(base, side) & open_paths for side in (file, block))
-    moved_by = [{old for old, new in moves if new in side} | {new for _, new in moves} for side in (file, block)]
-    new_files, new_blocks = (file.keys() - base.keys() - block.keys(), block.keys() - base.keys() - file.keys())
-    lists = {
-        "pendingFromFile": from_file - new_files - moved_by[0],
-        "pendingFromBlock": from_block - new_blocks - moved_by[1],
-        "newFiles": from_file & new_files - moved,
-        "newBlocks": from_block & new_blocks - moved,
-        "locationMismatches": {new for _, new in moves},
-    }
+    arrived = {new for _, new in moves}
+    lists = {"locationMismatches": arrived}
+    for side, other, pending, added in ((file, block, *FILE_LISTS), (block, file, *BLOCK_LISTS)):
+        changed = (differing(base, side) & open_paths) - arrived - {old for old, new in moves if new in side}
+        lists[added] = changed - base.keys() - other.keys()
+        lists[pending] = changed - lists[added]
     labels = {"conflicts": sorted(conflicts)} | {key: sorted(set(map(label_of, paths))) for key, paths in lists.items()}
-    last_sync = git.line("log", "-1", "--format=%cI", heads.base, "--") if heads.base else None
+    last_sync = git.line("log", "-1", "--format=%cI", heads.base, "--") if heads.base and heads.remote else None
     return {"ok": True, **labels, "isClean": not any(labels.values()), "lastSync": last_sync}
 
 
@@ -2737,7 +2772,7 @@ def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
     return {"ok": True, **{key: sorted(map(label_of, paths)) for key, paths in changes.items()}, "commit": commit}
 
 
-# ==== 14. Arguments (pure) ============================================================================================
+# ==== 18. Arguments (pure) ============================================================================================
 
 TOOL_NAME = "memfs_search"
 TOOL_DESCRIPTION = (
@@ -2912,11 +2947,12 @@ class Filter:
         return self.request.since <= day[:10] <= (self.request.until or "9999")
 
 
-# ==== 15. Commands ====================================================================================================
+# ==== 19. Search commands =============================================================================================
 
 MAX_OPEN_MEMORIES = 8
 MAX_LINKS_FOLLOWED = 8
 MAX_OLDER_VERSIONS = 3
+MAX_VERSIONS_CHECKED = 300
 NO_FILES_LEFT = "The filters leave no files to search. Widen or drop them."
 
 
@@ -2969,12 +3005,13 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
         notes = {path: notes[path] for path in filter(test.admits_path, notes)}
     if request.since or request.until:
         undated = [path for path, (_, day, _) in notes.items() if not day]
-        if unclear := sorted(path for path in undated if "\3\1date\2" in "\3" + notes[path][2]):
+        if unclear := sorted(path for path in undated if has_field(notes[path][2], "date")):
             cause = f"The date in {', '.join(unclear[:5])} is ambiguous or unreadable, so its last change counted."
             warnings.append(f"{cause} Write it as YYYY-MM-DD.")
         days = change_days(space, undated, warnings)
         notes = {path: row for path, row in notes.items() if test.admits_day(row[1] or days.get(path, ""))}
-    warnings += [NO_FILES_LEFT] * (not notes)
+    if not notes:
+        warnings.append(NO_FILES_LEFT)
     return {row[0] for row in notes.values()}
 
 
@@ -2993,23 +3030,21 @@ def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, lim
 
 def keyword_hits(tables: Tables, scorer: Scorer, admitted: set[int] | None) -> list[Hit]:
     """The candidates in order, after following the best one's links."""
-    pool = {hit.candidate.id >> PAGE_BITS: hit for hit in scorer.hits if hit.score}
+    pool = {hit.candidate.note_id: hit for hit in scorer.hits if hit.score}
     for source in scorer.order(pool.values())[:1]:
         links = sorted(scorer.links(source).items(), key=lambda link: -link[1])
         for target, fit in links[:MAX_LINKS_FOLLOWED]:
             linked = tables.linked(source.candidate.path, target)
-            if linked and linked != source.candidate.id >> PAGE_BITS and (admitted is None or linked in admitted):
+            if linked and linked != source.candidate.note_id and (admitted is None or linked in admitted):
                 hit = pool.get(linked) or scorer.score(tables.load(linked << PAGE_BITS))
                 if hit.score:
                     pool[linked] = follow_link(source, hit, fit)
     return scorer.order(favour_recent(list(pool.values())))
 
 
-def mix_hits(request: Request, scorer: Scorer, keyword: list[Hit], vector: list[Hit], warnings: list[str]) -> list[Hit]:
-    if request.mode == "hybrid":
-        return scorer.order(fuse(keyword, vector))
+def fill_up(vector: list[Hit], keyword: list[Hit], limit: int, warnings: list[str]) -> list[Hit]:
     found = {hit.candidate.path for hit in vector}
-    rest = [hit for hit in keyword if hit.candidate.path not in found][: max(0, request.limit - len(vector))]
+    rest = [hit for hit in keyword if hit.candidate.path not in found][: max(0, limit - len(vector))]
     if rest:
         cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(vector), 'file')}"
         warnings.append(f"{cause}; keyword results fill the rest.")
@@ -3055,11 +3090,12 @@ def search(space: Workspace, request: Request) -> Json:
         hits = keyword_hits(tables, scorer, admitted)
         if request.mode != "keyword":
             vector = space.qmd.hits(nearest, tables, scorer)
-            vector = [hit for hit in vector if admitted is None or hit.candidate.id >> PAGE_BITS in admitted]
+            vector = [hit for hit in vector if admitted is None or hit.candidate.note_id in admitted]
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
-            hits = mix_hits(
-                request._replace(mode="hybrid") if qmd_warnings else request, scorer, hits, vector, warnings
-            )
+            if request.mode == "hybrid" or qmd_warnings:
+                hits = scorer.order(fuse(hits, vector))
+            else:
+                hits = fill_up(vector, hits, request.limit, warnings)
         results = [describe_hit(hit, scorer, request.full) for hit in hits[: request.limit]]
         return search_report(space.root, request, scorer.query, results, warnings)
 
@@ -3076,15 +3112,18 @@ def forgotten_hits(git: Git, request: Request, removals: list[Removal], present:
         past.save_spellings()
         query = QueryPlanner(request.query, past, present).plan()
         scorer = Scorer(query, find_candidates(past, query, None, 0))
-        proposed = (page >> PAGE_BITS for match in fts_queries(query) for page, _ in past.propose(match, 200))
+        proposed = (
+            page >> PAGE_BITS for match in fts_queries(query) for page, _ in past.propose(match, len(removals) + 1)
+        )
         for number in dict.fromkeys(proposed):
-            removal = removals[number - 1]
+            removal = removals[number - 1]  # Note ids count from 1.
             old_text = note_text(removal.path, read_blob(reader, removal.blob))[0]
             for note, candidate in recall(removal, old_text, present, past.analyser) if old_text else ():
-                hit = scorer.score(candidate._replace(id=number - 1 << PAGE_BITS))
-                hits += [hit] * bool(hit.score and test.admits_facts(facts_of(note)))
+                hit = scorer.score(candidate._replace(id=number << PAGE_BITS))
+                if hit.score and test.admits_facts(facts_of(note)):
+                    hits.append(hit)
             enough = len({hit.candidate.path for hit in hits}) >= request.limit + SPARE_CANDIDATES
-            if enough or len(hits) > request.limit * 25:
+            if enough or len(hits) >= MAX_VERSIONS_CHECKED:
                 break
     return scorer, favour_recent(hits)
 
@@ -3093,12 +3132,14 @@ def history(space: Workspace, request: Request) -> Json:
     git, test = space.git(), Filter(request, space.root)
     everything, warnings = read_removals(git, request.assets)
     removals = [removal for removal in everything if test.admits_path(removal.path) and test.admits_day(removal.date)]
-    warnings += [NO_FILES_LEFT] * bool(everything and not removals)
-    warnings += ["History is searched by keyword only."] * (request.mode != "keyword")
+    if everything and not removals:
+        warnings.append(NO_FILES_LEFT)
+    if request.mode != "keyword":
+        warnings.append("History is searched by keyword only.")
     scorer, hits = space.index_for(request).use(lambda present: forgotten_hits(git, request, removals, present))
 
     def describe(hit: Hit) -> Json:
-        removal, result = removals[hit.candidate.id >> PAGE_BITS], describe_hit(hit, scorer, request.full)
+        removal, result = removals[hit.candidate.note_id - 1], describe_hit(hit, scorer, request.full)
         snippet = re.sub(r"\n{3,}", "\n\n", result["snippet"])
         return result | {"snippet": snippet, "commit": removal.commit, "date": removal.date, "subject": removal.subject}
 
@@ -3109,6 +3150,9 @@ def history(space: Workspace, request: Request) -> Json:
         results.append(describe(best) | ({"also": also} if also else {}))
     report = search_report(space.root, request._replace(mode="keyword"), scorer.query, results, warnings)
     return report | {"action": "history"}
+
+
+# ==== 20. Status, upkeep and the session ==============================================================================
 
 
 def find_qmd(env: Env) -> str:
@@ -3139,6 +3183,7 @@ def qmd_status(space: Workspace) -> Json:
 def status(space: Workspace, memory: Memory) -> Json:
     index = space.notes
     count, problems = index.use(lambda tables: (tables.note_count(), index.problems(tables)))
+    where_kept = f"in memory ({index.file}: {index.disk_problem})" if index.disk_problem else index.file
     try:
         sync = sync_summary(space.git()) if is_repository(space.root) else "not a git repository"
     except (MemfsError, OSError) as error:
@@ -3151,9 +3196,7 @@ def status(space: Workspace, memory: Memory) -> Json:
         "markdown_files": count,
         "found_by": memory.found_by,
         "layout": "MEMORY.md (root notes are core)" if has_root_layout(space.root) else "system/ (its notes are core)",
-        "index": f"in memory, as {index.file} cannot be used ({index.disk_problem})"
-        if index.disk_problem
-        else index.file,
+        "index": where_kept,
         "sync": sync,
         **qmd_status(space),
         "skipped": problems,
@@ -3179,24 +3222,20 @@ def qmd_setup(space: Workspace, say: Progress) -> Json:
     if is_remote(model) and not model_files(space.env, model):
         download_model(qmd.store, model, say)
     space.notes.use(qmd.survey)
-    total, tell_anew = len(qmd.wanted), changing(lambda: qmd.pending())
+    total, tell_anew = len(qmd.wanted), changing(qmd.pending)
     while pending := qmd.catch_up(2):
         if tell_anew():
             say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
     qmd.nearest("memory")  # Ready means that a query works.
-    return {
-        "ok": True,
-        "model": model,
-        "passages": total,
-        "message": f"Semantic search is ready: {counted(total, 'passage')}.",
-    }
+    message = f"Semantic search is ready: {counted(total, 'passage')}."
+    return {"ok": True, "model": model, "passages": total, "message": message}
 
 
 class Session:
     """Runs the tool, for any number of memories."""
 
     def __init__(self, env: Env, progress: Progress = lambda _: None) -> None:
-        self.env, self.progress = env, progress
+        self.env, self.progress, self.cancelled = env, progress, False
         self.stemmer: Stemmer | None = None
         self.spaces: dict[tuple[str, str], Workspace] = {}  # the one in use comes last
 
@@ -3206,7 +3245,7 @@ class Session:
         space = self.spaces.pop(key, None) or Workspace(*key, self.env, self.stemmer, self.progress)
         if len(self.spaces) >= MAX_OPEN_MEMORIES:
             self.spaces.pop(next(iter(self.spaces))).close()
-        self.spaces[key], space.children.cancelled = space, False
+        self.spaces[key], space.children.cancelled = space, self.cancelled
         return space
 
     def call(self, request: Request, find: Callable[[], Memory]) -> Json:
@@ -3227,11 +3266,13 @@ class Session:
         return report | {"warnings": warnings + report["warnings"]}
 
     def cancel(self, everything: bool = False) -> None:
+        """Stop the children of the memory in use, or of all. None starts until `cancelled` is cleared."""
+        self.cancelled = True
         for space in list(self.spaces.values())[0 if everything else -1 :]:
             space.children.cancel()
 
 
-# ==== 16. Output (pure) ===============================================================================================
+# ==== 21. Output (pure) ===============================================================================================
 
 QUOTE_BAR = "  | "  # Before every line of a note, so that none can pass for a result's header.
 STATUS_KEYS = {"memory_dir": "MEMORY_DIR"}
@@ -3374,7 +3415,7 @@ def fit(report: Json, max_chars: int, render: Callable[[Json], str]) -> tuple[Js
     return form(low), text
 
 
-# ==== 17. Server: MCP and Letta =======================================================================================
+# ==== 22. Server: MCP and Letta =======================================================================================
 
 NEW_PROTOCOL = "2026-07-28"
 OLD_PROTOCOLS = ("2025-11-25", "2025-06-18", "2024-11-05")  # Not 2025-03-26, which would oblige us to take batches.
@@ -3439,7 +3480,7 @@ class Server:
     def serve(self) -> None:
         self.reader.start()
         while call := self.calls.get():
-            self.running = call["id"]
+            self.session.cancelled, self.running = False, call["id"]
             if self.running in self.awaited:
                 self.respond(call)
             self.running = None
@@ -3529,7 +3570,7 @@ class Server:
         return tool_result(self.session, lambda: arguments, self.find, math.inf)
 
 
-# ==== 18. Letta bridge ================================================================================================
+# ==== 23. Letta bridge ================================================================================================
 
 SCRIPT_NAME, BRIDGE_NAME = "memfs_search.py", "memfs_search.mjs"
 BRIDGE_MARK = "// Written by memfs_search.py"
@@ -3677,7 +3718,7 @@ def uninstall(env: Env) -> Json:
     return {"ok": True, "files": ours, "message": message}
 
 
-# ==== 19. Command line ================================================================================================
+# ==== 24. Command line ================================================================================================
 
 EXAMPLES = """examples:
   memfs_search.py when is the dentist

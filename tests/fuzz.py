@@ -11,13 +11,14 @@ with atheris.instrument_imports(include=["memfs_search"]):
 
 STEMMER = m.Stemmer()
 SYNTAX = [
-    *"-\n :#>|\"'[]{},`.\\猫の é", "---\n", "key: ", "\n  ", "- ", "```", "\n# ", "2026-03-14", "March 4", "camelCase", "C++",
-    "kestrel", "](a.md)", "\\u00e9", "x" * 150, '{"query": ', '"limit": ', '"path": ', '"since": ', '"where": ', '"id": ',
-]  # fmt: skip
+    *"-\n :#>|\"'[]{},`.\\猫の é",
+    *("---\n", "key: ", "\n  ", "- ", "```", "\n# ", "](a.md)", "\\u00e9"),
+    *("2026-03-14", "March 4", "camelCase", "C++", "kestrel", "x" * 150),
+]
 
 
 def as_text(data):
-    """Control bytes become pieces of syntax, which coverage cannot lead the fuzzer to through regular expressions."""
+    """Control bytes become pieces of syntax, since coverage cannot see into regular expressions."""
     text = data.decode("utf-8", "replace")
     return text.translate(dict(zip([*range(1, 32), *range(0x80, 0xA0), 0xFFFD], SYNTAX * 2)) | {0: SYNTAX[-1]})
 

@@ -66,6 +66,7 @@ def test_ranking_ingredient(memory, monkeypatch, weight):
 
 
 TAIL = ", and some more words to fill the line."
+KEYS = "\n# Rest\nA key." * 15
 SECTIONS = f"# More\nCode, lock{TAIL}\n" * 14
 
 
@@ -83,7 +84,7 @@ SNIPPET_INGREDIENTS = {
         f"{rivals('Lock')}It is ANSWER, as it was the year before. That is the lock code.",
     ),
     "PARAGRAPH_CARRY": (0, "lock code", f"{rivals('Other')}The lock code.\n\nANSWER.\n\n{rivals('Other')}"),
-    "OWN_WORTH_SHARE": (0, "lock bike code", f"{rivals('Lock code', 30)}Lock bike code.\n\nLock code ANSWER{TAIL}"),
+    "OWN_WORTH_SHARE": (0, "key lock code", f"{SECTIONS}# End\nCode, lock, key.\n\nCode, lock ANSWER{TAIL}{KEYS}"),
     "REPEAT_POWER": (0, "lock bike", f"{rivals('Lock')}{rivals('Other', 2)}Bike ANSWER{TAIL}"),
     "LINK_LINE_WEIGHT": (1, "lock", f"{rivals('- [lock](x.md)')}# More\nLock ANSWER{TAIL}"),
     "OPENING_BOOST": (0, "lock code", note(f"Lock ANSWER{TAIL}\n{filler(20)}{SECTIONS}", name="lock code")),
@@ -120,3 +121,13 @@ def test_a_snippet_is_the_files_own_text_and_splits_no_character(memory, unit):
     text = f"x{unit * 400} kestrel {unit * 400}"
     snippet = memory.write({"a.md": text}).search("kestrel")["results"][0]["snippet"]
     assert len(snippet) <= 600 and snippet in text and snippet.replace(unit, "").strip() == "kestrel"
+
+
+def test_vectors_settle_close_calls_but_do_not_overturn_a_clear_winner():
+    def hit(path, score=0):
+        return memfs_search.Hit(memfs_search.Candidate(0, path, False, "", "", False, False, None), {}, {}, 0, score)
+
+    def winner(runner_up):
+        return max(memfs_search.fuse([hit("a", 10), hit("z", runner_up)], [hit("z")]), key=lambda hit: hit.score)
+
+    assert (winner(9).candidate.path, winner(3).candidate.path) == ("z", "a")

@@ -118,6 +118,10 @@ def test_a_date_in_a_name_is_found_however_it_is_typed(server, memory, name):
     assert set(server.find("march 4", limit=2)) == {f"{name}.md", "2025-03-04.md"}
 
 
+def test_a_query_of_punctuation_says_why_it_finds_nothing(memory):
+    assert "no words" in memory.write({"a.md": "a && b"}).search("&&")["warnings"][0]
+
+
 def test_a_pasted_paragraph_finds_its_source(memory):
     paragraph = (
         "The boiler in the cellar loses pressure each winter, and the plumber tops it up through the blue valve. "

@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import mean
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from support import Memory, Server, note, paths  # noqa: E402
+from support import Memory, Server, note, paths
 
 UNANSWERABLE = 5
 

@@ -42,8 +42,9 @@ def host(memory, body, **env):
 
 
 def test_the_child_starts_lazily_is_reused_and_lets_node_exit(memory):
-    body = "const before = children(); await call({query: 'x'}); return [before, children(), await call({query: 'kestrel'}),"
-    before, first, answer, second = host(memory, body + " children()]")
+    body = """const before = children(); await call({query: 'x'});
+        return [before, children(), await call({query: 'kestrel'}), children()]"""
+    before, first, answer, second = host(memory, body)
     assert (before, len(first), answer, second) == ([], 1, "a.md", first)
 
 
@@ -81,7 +82,8 @@ def test_an_answer_never_passes_lettas_limit(memory):
 
 
 def test_the_slash_command_only_searches(memory):
-    body = "return Promise.all(['kestrel -n 1', '--reindex', 'x --memory-dir /'].map((args) => command.run({args, memfs})))"
+    body = """const lines = ['kestrel -n 1', '--reindex', 'x --memory-dir /'];
+        return Promise.all(lines.map((args) => command.run({args, memfs})))"""
     found, *refused = (reply["output"] for reply in host(memory, body, COMMANDS="1"))
     assert "a.md:1" in found and all("only searches" in text for text in refused)
 

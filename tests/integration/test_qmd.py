@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import COMMAND, Memory, Server, eventually, filler, note, paths, processes
+from support import COMMAND, Memory, eventually, filler, note, paths, processes
 
 NOTES = {
     "My Notes/Pets (old).md": note(f"{filler(40)}\n# Animals\nOur dog Biscuit sees the vet every spring.", a="b"),
@@ -83,6 +83,22 @@ def test_a_missing_or_broken_model_gives_keyword_results(memory):
         report = memory.json("--mode", "hybrid", "sedan", env={"QMD_EMBED_MODEL": model})
         assert (report["mode"], paths(report)) == ("keyword", ["!!!.md"]) and "--qmd-setup" in report["warnings"][0]
     assert not list(memory.home.glob(".cache/qmd/models/*"))
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("echo junk; sleep 9", "unreadable output"), ("exit 3", "stopped")])
+def test_a_server_that_misbehaves_gives_keyword_results(memory, fault, cause):
+    assert memory.json("--qmd-setup")["ok"]
+    wrapper = Memory(memory.home, memory.home / "bin").write({"qmd": f"#!/bin/sh\n{fault}\n"}).root / "qmd"
+    wrapper.chmod(0o755)
+    report = memory.json("--mode", "semantic", "sedan", env={"PATH": f"{wrapper.parent}:{memory.env['PATH']}"})
+    assert (report["mode"], paths(report)) == ("keyword", ["!!!.md"]) and cause in report["warnings"][0]
+
+
+def test_a_model_that_breaks_after_embedding_is_not_taken_for_a_miss(memory):
+    memory.env["QMD_EMBED_MODEL"] = shutil.copy(os.environ["TEST_MODEL"], memory.home)
+    assert memory.json("--qmd-setup")["ok"]
+    os.truncate(memory.env["QMD_EMBED_MODEL"], 5000)
+    assert memory.search("sedan", mode="semantic")["mode"] == "keyword"
 
 
 def test_a_model_that_qmd_has_downloaded_is_used(memory):
