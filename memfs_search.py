@@ -806,6 +806,7 @@ PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", [*"'''---oOlLd
 LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a letter.
 COMPOUND = rf"((?<!{LETTER})(?:--?|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
+COLOUR_CODE = r"\x1b\[[\d;]{0,40}[A-Za-z]"  # as in pasted logs
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
 WRAPPING = "\"'`*_,;:!?()[]{}<>|"
 BREAK, ASIDE = "\0", "\1"  # Markers for analysing many sentences in one pass; no term holds either.
@@ -864,7 +865,7 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".").removesuffix("'s")
     if bare.isascii() and (bare.isalpha() and (bare.islower() or bare.istitle() or bare.isupper()) or bare.isdigit()):
         return [bare.lower()], []
-    text = fold(chunk)
+    text = fold(re.sub(COLOUR_CODE, "", chunk) if "\x1b" in chunk else chunk)
     if "'" in text:
         text = re.sub(CONTRACTION, "", text)
     words: list[str] = []
@@ -2868,9 +2869,10 @@ def coerce(argument: Argument, value: object) -> object:
 def coerce_date(text: str) -> str:
     import datetime
 
-    if date := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ]\d\d:[\d:.+Z-]{2,30})?", text):
+    readings = [text] if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else find_dates(text[:40])
+    if len(readings) == 1:
         with suppress(ValueError):
-            return datetime.date(*map(int, date.groups())).isoformat()
+            return datetime.date.fromisoformat(readings[0]).isoformat()
     raise ValueError("a date, as YYYY-MM-DD")
 
 

@@ -53,6 +53,12 @@ def test_a_date_comes_from_path_frontmatter_git_or_the_disk(memory):
         assert memory.find("tea", since=f"{year}-01-05", until=f"{year}-01-05") == [path]
 
 
+@pytest.mark.parametrize("day", ["2026-03-14T09:30:00Z", "2026/3/14", "14.03.2026", "3/14/2026", "14 Mar 2026"])
+def test_an_unambiguous_date_is_read_in_any_spelling(memory, day):
+    memory.write({"a.md": note("tea", date=day), "b.md": note("tea", date="2026-03-15")})
+    assert memory.find("tea", since=day, until=day) == ["a.md"]
+
+
 def test_an_ambiguous_date_is_named_rather_than_guessed(memory):
     report = memory.write({"a.md": note("tea", date="03/04/2026")}).search("tea", since="2020-01-01")
     assert "a.md" in report["warnings"][0] and "YYYY-MM-DD" in report["warnings"][0]

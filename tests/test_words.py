@@ -36,6 +36,7 @@ MATCHES = [
     ("strasse lodz", "Straße in Łódź", "strata"),
     ("O'Dwyer", "O’Dwyer", "Dwyer Lane"),
     ("Mel's", "Mel", "it's"),
+    ("failed", "\x1b[1;31mFAILED\x1b[0m", "passed"),
     ("⚠", "⚠️ careful", "✅ done"),
     ("👍", "👍🏽", "👎🏽"),
     ("C++", "in C++.", "C and C#"),
