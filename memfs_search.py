@@ -104,7 +104,7 @@ FILLER_WEIGHT = 0.3
 STOP_WEIGHT = 0.4
 STOP_BUDGET = 0.9  # All stop words together are worth at most this share of an average term.
 PAIR_WEIGHT = 0.7  # two of the query's words side by side
-STOP_PAIR_WEIGHT = 0.2  # the same, where one is a stop word
+STOP_PAIR_WEIGHT = 0.15  # the same, where one is a stop word
 PHRASE_WEIGHT = 0.3  # the whole query word for word, for each of its words
 PHRASE_SAMPLE = 50  # Candidates are chosen for their phrases, so a phrase is rarer than it looks among them.
 DATE_WEIGHT = 2.0  # a day or a month, however it was typed
@@ -807,6 +807,7 @@ LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a l
 COMPOUND = rf"((?<!{LETTER})(?:--?|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
 COLOUR_CODE = r"\x1b\[[\d;]{0,40}[A-Za-z]"  # as in pasted logs
+GROUPED_NUMBER = r"\b\d{1,3}(?:,\d{3}){1,5}\b"
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
 WRAPPING = "\"'`*_,;:!?()[]{}<>|"
 BREAK, ASIDE = "\0", "\1"  # Markers for analysing many sentences in one pass; no term holds either.
@@ -869,7 +870,7 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     if "'" in text:
         text = re.sub(CONTRACTION, "", text)
     words: list[str] = []
-    extras: list[str] = []
+    extras = [number.replace(",", "") for number in re.findall(GROUPED_NUMBER, text)] if "," in bare else []
     for sigil, compound, suffix in re.findall(COMPOUND, text):
         if compound[0] in "vV" and compound[1:2].isdigit() and "." in compound:
             compound = compound[1:]
@@ -884,7 +885,7 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
             extras.append(whole)
             if "/" in whole:
                 extras += [segment for segment in whole.split("/") if "." in segment]
-            elif len(pieces) > 1 and not sigil and compound[0].isalpha() and "." not in compound:
+            elif len(pieces) > 1 and not sigil and compound[0].isalpha():
                 extras.append("".join(pieces).casefold())  # e-mail is also email
     return words, extras
 
@@ -1420,6 +1421,7 @@ class Index:
 # ==== 10. Query =======================================================================================================
 
 QUOTE_MARKS = '"“”„«»「」'
+VOWEL_ENDINGS = "аеиоуыьэюя"  # Russian inflects by them, and Porter knows only English.
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
 # The stop words of unspaced scripts. Hiragana after a kanji or katakana is nearly always an ending or a particle.
 UNSPACED_GRAMMAR = "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
@@ -1534,8 +1536,9 @@ class QueryPlanner:
         if not wish.is_word or (count and not self.is_short):
             return bool(count)
         is_hash = len(word) > 6 and not word.isdigit() and not word.strip("0123456789abcdef")
-        if len(word) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
-            count += self.add(f" {word}", PREFIX_WEIGHT if count else 1, above=count * (needle == f" {word} "))
+        prefix = word.rstrip(VOWEL_ENDINGS)
+        if len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
+            count += self.add(f" {prefix}", PREFIX_WEIGHT if count else 1, above=count * (needle == f" {word} "))
         may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha()
         if count or not may_be_typo or (self.also_known and self.also_known.count(needle)):
             return bool(count)
@@ -1572,11 +1575,11 @@ class QueryPlanner:
         terms = sorted(self.terms.values(), key=lambda term: (not term.admits, -term.weight))[:MAX_QUERY_TERMS]
         words = words_of(self.text)
         hints = [hint for hint in dict.fromkeys(self.hints(words, terms)) if hint.needle not in self.terms]
-        typed = [word for word in words if self.is_short and word.isascii() and word not in STOP_WORDS]
+        typed = [chunk.strip("\"'()?!,.") for chunk in self.text.lower().split() if self.is_short and chunk.isascii()]
         warnings = [f'"{word}" occurs nowhere; searched for "{better}".' for word, better in self.corrections.items()]
         if not words:
             warnings.append("The query holds no words, and punctuation alone is not indexed.")
-        return Query(terms, hints[:MAX_QUERY_TERMS], quoted, typed[:SHORT_QUERY_WORDS], unknown, warnings)
+        return Query(terms, hints[:MAX_QUERY_TERMS], quoted, [*filter(None, typed)], unknown, warnings)
 
 
 def words_of(text: str) -> list[str]:
@@ -3334,10 +3337,8 @@ def search_lines(report: Json, style: Style) -> Iterator[str]:
     elif "line" not in results[0]:
         yield from (printable(result["path"]) for result in results)
     else:
-        found = f'{counted(len(results), "file")} for "{shortened(" ".join(report["query"].split()), 80)}"'
-        yield (
-            printable(f"{found} ({'history' if in_history else report['mode']}), best {results[0]['path']}.") + nowhere
-        )
+        query, mode = shortened(" ".join(report["query"].split()), 80), "history" if in_history else report["mode"]
+        yield printable(f'{counted(len(results), "file")} for "{query}" ({mode}), best {results[0]["path"]}.{nowhere}')
         for rank, result in enumerate(results, 1):
             yield ""
             yield from result_lines(f"{rank}.", result, style)
@@ -3352,7 +3353,7 @@ def status_lines(report: Json) -> Iterator[str]:
         yield printable(f"{'skipped' if item['skipped'] else 'partly read'}: {item['path']} ({item['cause']})")
 
 
-def to_text(report: Json, style: Style = Style()) -> str:  # noqa: B008
+def to_text(report: Json, style: Style) -> str:
     """The report without its warnings, which a shell wants on another stream."""
     if not report["ok"]:
         return printable(f"Error: {report['error']['message']}")
@@ -3366,7 +3367,7 @@ def warning_lines(report: Json) -> list[str]:
 
 
 def to_answer(report: Json) -> str:
-    return "\n".join([to_text(report), *warning_lines(report)])
+    return "\n".join([to_text(report, Style()), *warning_lines(report)])
 
 
 def smaller_reports(report: Json) -> tuple[int, Callable[[int], Json]]:
@@ -3382,9 +3383,9 @@ def smaller_reports(report: Json) -> tuple[int, Callable[[int], Json]]:
             warnings = [shortened(warning, max(size, 80)) for warning in warnings]
             changes = {"query": shortened(report["query"], size), "unknown_words": []} if "query" in report else {}
             kept = [shorter_result(items[0], size, report["query"])] if squeeze < len(sizes) else []
-        left_out = f"{len(items) - len(kept)} of {len(items)} {key} left out" + ", text cut" * bool(kept and changes)
-        warnings = [*warnings, f"max_chars: {left_out}."]
-        return report | changes | {key: kept, "omitted": len(items) - len(kept), "warnings": warnings}
+        omitted = len(items) - len(kept)
+        warnings = [*warnings, f"Cut to fit max_chars; {omitted} of {len(items)} {key} left out."]
+        return report | changes | {key: kept, "omitted": omitted, "warnings": warnings}
 
     return max(0, len(items) - 1) + len(sizes) + 1, form
 
@@ -3770,10 +3771,8 @@ def build_parser() -> Parser:
     for name, (kind, description, choices) in ARGUMENTS.items():
         form: Json = {"action": "store_true"}
         if kind != "boolean":
-            form = {
-                "action": "append" if kind == "array" else "store",
-                "metavar": "|".join(choices) or METAVARS.get(name, "N"),
-            }
+            metavar = "|".join(choices) or METAVARS.get(name, "N")
+            form = {"action": "append" if kind == "array" else "store", "metavar": metavar}
         add(*["-n"] * (name == "limit"), flag(name), help=description, **form)
     add("--memory-dir", metavar="DIR", help="The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)")
     add("--agent", metavar="ID_OR_NAME", help="The agent whose memory to search")

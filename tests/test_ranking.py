@@ -34,7 +34,7 @@ INGREDIENTS = {
         {},
     ),
     "FILLER_WEIGHT": (0, "remember fresh milk", "milk, discard", "milk, remember", {}),
-    "EXACT_WEIGHT": (0, "max_retries", "max retries", "max_retries", {}),
+    "EXACT_WEIGHT": (0, "what is max_retries for", "max retries", "max_retries", {}),
     "SPLIT_WEIGHT": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
     "PART_WEIGHT": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),
     "PREFIX_WEIGHT": (0, "auth", "auth, something else", "auth, authentication", {"b.md": "authorised"}),
