@@ -1832,7 +1832,7 @@ def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
         "score": round(hit.score, 3),
         "core": candidate.core,
         "description": candidate.description,
-        "heading": heading_of(page, best),
+        "heading": heading_of(page, hit.passage[-1] if hit.passage else best),
         "snippet": snippet,
     }
     return result | {flag: True for flag, holds in (("cut", is_cut), ("conflict", candidate.conflict)) if holds}
@@ -1947,7 +1947,7 @@ def passages_of(candidate: Candidate) -> Iterator[tuple[str, Passage]]:
     for sentences in cut_passages(page):
         text = span_text(page, sentences.start, sentences.stop).strip()
         if text or not page.text.strip():
-            title = " ".join(f"{about} {heading_of(page, sentences.start)}".split())
+            title = " ".join(f"{about} {heading_of(page, sentences.stop - 1)}".split())
             document = f"# {title}\n{text}\n".encode("utf-8", "replace")
             name = hashlib.sha256(document).hexdigest()[:24] + ".md"
             yield name, Passage(candidate.id % (1 << PAGE_BITS), sentences, document)
