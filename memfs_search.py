@@ -144,7 +144,8 @@ OPENING_BOOST = 2.0  # Asked for its very subject, a note answers in its first s
 OPENING_SENTENCES = 4  # The boost has halved by here.
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
-VECTOR_WEIGHT = 0.45
+VECTOR_WEIGHT = 0.15
+VECTOR_DOUBT_WEIGHT = 0.9  # more, by the share of the query that the best keyword hit does not hold in one sentence
 VECTOR_RANK_OFFSET = 5  # The bonus has halved by this rank.
 
 # ==== 2. Records and the error ========================================================================================
@@ -1694,6 +1695,11 @@ class Scorer:
                 links[target] = max(links.get(target, 0), self.weights[mask] / best)
         return links
 
+    def doubt(self, hit: Hit) -> float:
+        """The share of the query that the hit's best sentence and its description lack."""
+        held = max(self.weights[(mask | hit.about_mask) & self.own_terms] for mask in (0, *hit.masks.values()))
+        return 1 - held / self.weights[self.own_terms]
+
     def quotes_held(self, hit: Hit) -> int:
         page = hit.candidate.page
         return sum([needle in page.terms or needle in page.about for needle in self.query.quoted])
@@ -1721,12 +1727,12 @@ def follow_link(source: Hit, target: Hit, fit: float) -> Hit:
     return target._replace(score=target.score + (LINK_PULL + LINK_FIT_PULL * fit) * max(0, source.score - target.score))
 
 
-def fuse(keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
-    """Keyword scores keep their margins, so vectors settle close calls and cannot overturn a clear winner."""
-    best = max((hit.score for hit in keyword), default=1.0)
+def fuse(keyword: list[Hit], vector: list[Hit], doubt: float) -> list[Hit]:
+    """Keyword scores keep their margins, so vectors count for little against a sure winner."""
+    best, weight = max((hit.score for hit in keyword), default=1.0), VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt
     fused = {hit.candidate.path: hit._replace(score=hit.score / best) for hit in keyword}
     for rank, hit in enumerate(vector):
-        bonus = VECTOR_WEIGHT * VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)
+        bonus = weight * VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)
         known = fused.get(hit.candidate.path)
         fused[hit.candidate.path] = known._replace(score=known.score + bonus) if known else hit._replace(score=bonus)
     return list(fused.values())
@@ -3098,7 +3104,7 @@ def search(space: Workspace, request: Request) -> Json:
             vector = [hit for hit in vector if admitted is None or hit.candidate.note_id in admitted]
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
             if request.mode == "hybrid" or qmd_warnings:
-                hits = scorer.order(fuse(hits, vector))
+                hits = scorer.order(fuse(hits, vector, scorer.doubt(hits[0]) if hits else 1))
             else:
                 hits = fill_up(vector, hits, request.limit, warnings)
         results = [describe_hit(hit, scorer, request.full) for hit in hits[: request.limit]]

@@ -123,11 +123,10 @@ def test_a_snippet_is_the_files_own_text_and_splits_no_character(memory, unit):
     assert len(snippet) <= 600 and snippet in text and snippet.replace(unit, "").strip() == "kestrel"
 
 
-def test_vectors_settle_close_calls_but_do_not_overturn_a_clear_winner():
+@pytest.mark.parametrize(("runner_up", "doubt", "winner"), [(9, 0, "z"), (5, 0, "a"), (5, 0.7, "z")])
+def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
     def hit(path, score=0):
         return memfs_search.Hit(memfs_search.Candidate(0, path, False, "", "", False, False, None), {}, {}, 0, score)
 
-    def winner(runner_up):
-        return max(memfs_search.fuse([hit("a", 10), hit("z", runner_up)], [hit("z")]), key=lambda hit: hit.score)
-
-    assert (winner(9).candidate.path, winner(3).candidate.path) == ("z", "a")
+    fused = memfs_search.fuse([hit("a", 10), hit("z", runner_up)], [hit("z")], doubt)
+    assert max(fused, key=lambda hit: hit.score).candidate.path == winner
