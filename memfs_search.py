@@ -112,6 +112,7 @@ MIN_PREFIX_LETTERS = 4
 MIN_TYPO_LETTERS = 6
 TWO_TYPOS_LETTERS = 9
 SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
+PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
 
 # How a note earns its score.
 SATURATION = 0.4  # BM25's k1
@@ -195,7 +196,8 @@ class Note(NamedTuple):
     path: str
     fields: dict[str, list[str]]
     description: str
-    day: str  # ISO, from the path or the frontmatter, else ""
+    dates: list[str]  # every reading of those in the path and the frontmatter
+    day: str  # the first that is whole and unambiguous, else ""
     is_index: bool
     conflict: bool
 
@@ -733,18 +735,17 @@ def facts_of(note: Note) -> str:
 def parse_note(path: str, text: str) -> tuple[Note, int]:
     """The note, and where its body starts."""
     fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
-    day = ""
-    for source in (path, *fields.get("date", ())[:1]):
-        days = [date for date in find_dates(source) if len(date) == len("2026-03-14")]
-        day = day or (days[0] if len(days) == 1 else "")
-    links = text.count("](", body_start) + text.count("[[", body_start)
+    readings = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
+    whole = [[date for date in dates if len(date) == len("2026-03-14")] for dates in readings]
+    dates, day = sum(readings, []), next((days[0] for days in whole if len(days) == 1), "")
+    links = text.count("](", body_start) + text.count("[[", body_start) if "[" in text else 0
     is_index = path.rpartition("/")[2] == "MEMORY.md" and links > 0
     if links > 1 and not is_index:
         lines = [line for line in text[body_start : body_start + PAGE_CHARS].split("\n") if line and line[0] != "#"]
         pointers = sum(line.lstrip().startswith(("-", "*", "|", "[")) and bool(link_targets(line)) for line in lines)
         is_index = pointers > len(lines) / 2
     conflict = "<<<<<<<" in text and bool(re.search(r"(?m)^<{7}(?: |$)", text) and re.search(r"(?m)^>{7}(?: |$)", text))
-    return Note(path, fields, ", ".join(fields.get("description", ())), day, is_index, conflict), body_start
+    return Note(path, fields, ", ".join(fields.get("description", ())), dates, day, is_index, conflict), body_start
 
 
 def link_targets(text: str) -> list[str]:
@@ -978,7 +979,7 @@ def about_sentences(note: Note, title: str) -> list[str]:
     """What says what a note is about. Frontmatter keys do not."""
     name = note.path.rpartition(".")[0] if is_note_name(note.path) else note.path
     parts = [name, title, *(value for values in note.fields.values() for value in values)]
-    for date in find_dates(" | ".join([note.path, *note.fields.get("date", ())])):
+    for date in note.dates:
         _, month, *day = date.split("-")
         parts += [*date_terms(date), MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)]
     return list(cut_sentences("\n".join(parts).replace(BREAK, " "), r"\n+"))
@@ -1516,6 +1517,7 @@ class QueryPlanner:
         self.analyser = Analyser(tables.analyser.stemmer)
         self.analyser.learn(self.text.split())
         self.is_short = len(self.text.split()) <= SHORT_QUERY_WORDS
+        self.is_pasted = len(self.text.split()) > PASTED_QUERY_WORDS
         self.total = tables.value("SELECT count(*) FROM fts_docsize")
         self.terms: dict[str, Term] = {}
         self.corrections: dict[str, str] = {}
@@ -1540,7 +1542,7 @@ class QueryPlanner:
         prefix = word.rstrip(VOWEL_ENDINGS)
         if len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
             count += self.add(f" {prefix}", PREFIX_WEIGHT if count else 1, above=count * (needle == f" {word} "))
-        may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha()
+        may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha() and not self.is_pasted
         if count or not may_be_typo or (self.also_known and self.also_known.count(needle)):
             return bool(count)
         if better := correct_typo(word, self.tables, self.analyser):

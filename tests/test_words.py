@@ -132,7 +132,8 @@ def test_a_pasted_paragraph_finds_its_source(memory):
         "The boiler in the cellar loses pressure each winter, and the plumber tops it up through the blue valve. "
     )
     memory.write({"boiler.md": paragraph, "garden.md": filler(5)})
-    assert memory.find(paragraph + " ".join(f"novel{number}" for number in range(400)))[0] == "boiler.md"
+    report = memory.search(paragraph + "plumper " + " ".join(f"novel{number}" for number in range(400)))
+    assert (report["results"][0]["path"], report["warnings"]) == ("boiler.md", [])
 
 
 @settings(max_examples=500)

@@ -136,6 +136,8 @@ def through_every_interface(memory, cases):
 
 def measure(home, count, options):
     writer, memory = Writer(options.seed), Memory(home)
+    if semantic := "QMD_EMBED_MODEL" in os.environ:  # before QMD first runs, and writes its default into its config
+        memory.env["QMD_EMBED_MODEL"] = os.environ["QMD_EMBED_MODEL"]
     if options.folder:
         shutil.copytree(options.folder, memory.root, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
         lines = [line for path in memory.root.rglob("*.md") for line in path.read_text("utf-8", "replace").split("\n")]
@@ -150,8 +152,7 @@ def measure(home, count, options):
     if options.wide:
         writer.add_history(memory, 2000)
         time.sleep(2.5)
-    if semantic := "QMD_EMBED_MODEL" in os.environ:
-        memory.env["QMD_EMBED_MODEL"] = os.environ["QMD_EMBED_MODEL"]
+    if semantic:
         against_qmd_query(memory, queries)
     if options.wide:
         through_every_interface(memory, features(writer, queries, semantic))
