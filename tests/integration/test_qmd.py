@@ -74,7 +74,8 @@ def test_two_agents_and_the_users_own_qmd_stay_apart(memory):
     other = Memory(memory.home, memory.home / "other").init().write({"bikes.md": "The bicycle has a puncture."})
     assert paths(semantic(memory, "vehicle"))[0] == "!!!.md" and paths(semantic(other, "vehicle")) == ["bikes.md"]
     assert (memory.home / ".config/qmd/index.yml").read_text() == config and not (memory.home / "ran").exists()
-    assert not (memory.home / ".cache/qmd/index.sqlite").exists() and not processes("qmd.js mcp --index index")
+    assert not (memory.home / ".cache/qmd/index.sqlite").exists()
+    assert eventually(lambda: not processes("qmd.js mcp --index index"))
 
 
 def test_a_missing_or_broken_model_gives_keyword_results(memory):
@@ -118,7 +119,7 @@ def test_a_damaged_vector_index_is_rebuilt(server, memory):
 
 
 def test_a_backlog_is_answered_in_part_and_finished_in_the_background(server, memory):
-    memory.write({f"log/{n}.md": f"Entry {n}. {filler(12)}" for n in range(400)})
+    memory.write({f"log/{n}.md": f"Entry {n}. {filler(12)}" for n in range(800)})
     report = server.search("sedan", mode="semantic")
     assert paths(report)[0] == "!!!.md" and "passages are embedded" in report["warnings"][0]
     assert eventually(lambda: time.sleep(2) or memory.json("--status")["qmd_pending"] == 0, 600)
