@@ -74,23 +74,33 @@ def test_the_slash_command_and_reload_in_the_terminal_ui(letta):
         command = ["tmux", "-u", "-L", "test", *argv]
         return subprocess.check_output(command, env=letta.env, cwd=letta.home / "project", encoding="utf-8")
 
+    def screen():
+        return tmux("capture-pane", "-p")
+
+    def press(*keys, until):
+        """The UI drops keys while it starts or reloads, so they are sent again."""
+
+        def attempt():
+            tmux("send-keys", *keys)
+            return eventually(until, 5)
+
+        assert eventually(attempt, 30), screen()
+
     def enter(line, expected):
-        tmux("send-keys", "-l", line)
-        assert eventually(lambda: line in tmux("capture-pane", "-p"))
-        tmux("send-keys", "Enter")
-        assert eventually(lambda: expected in tmux("capture-pane", "-p")), tmux("capture-pane", "-p")
+        seen = screen().count(expected)
+        press("-l", line, until=lambda: screen().rpartition("›")[2].lstrip().startswith(line))
+        press("Enter", until=lambda: screen().count(expected) > seen)
 
     subprocess.run([*COMMAND, "--install"], env=letta.env, check=True)
     command = shlex.join([shutil.which("letta"), "--backend", "local", "--agent", letta.create_agent(NOTES)])
-    tmux("new-session", "-d", "-x", "120", "-y", "70", f"PATH={shlex.quote(letta.env['PATH'])} {command}")
+    tmux("new-session", "-d", "-x", "120", "-y", "100", f"PATH={shlex.quote(letta.env['PATH'])} {command}")
     try:
-        assert eventually(lambda: "mock" in tmux("capture-pane", "-p"), 60)
+        assert eventually(lambda: "test · mock" in screen(), 60), screen()
         enter("/reload", "Reloaded")
         enter("/memfs-search kestrel", "nests in the barn")
         [first] = processes(letta.home / ".letta/mods")
         enter("/reload", "Reloaded")
         assert eventually(lambda: first not in processes(letta.home / ".letta/mods"))
         enter("/memfs-search --status", "markdown_files: 4")
-        print(tmux("capture-pane", "-p"))
     finally:
         tmux("kill-server")
