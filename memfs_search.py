@@ -77,6 +77,7 @@ MAX_QUERY_CHARS = 4_000
 MAX_QUERY_TERMS = 32  # A pasted paragraph is searched by its rarest words.
 MAX_PHRASE_WORDS = 32
 MAX_LIST_ITEMS = 100
+DEFAULT_RESULTS = 8
 MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 MAX_HISTORY_COMMITS = 5_000
@@ -97,8 +98,8 @@ EMBED_WAIT_SECONDS = 7
 # What a term of the query is worth, as a share of its rarity.
 RARITY_POWER = 0.7  # Under 1, so that one rare word does not outvote all the others.
 PART_WEIGHT = 0.4  # one part of an identifier, or one character of a Chinese word
-EXACT_WEIGHT = 0.8
-SPLIT_WEIGHT = 0.6  # an identifier's parts in order, however they are joined  # an identifier exactly as typed
+EXACT_WEIGHT = 0.8  # an identifier exactly as typed
+SPLIT_WEIGHT = 0.6  # an identifier's parts in order, however they are joined
 PREFIX_WEIGHT = 0.3  # a longer word that starts with the query's
 FILLER_WEIGHT = 0.3
 STOP_WEIGHT = 0.4
@@ -171,7 +172,7 @@ class Request(NamedTuple):
     action: str = "search"
     query: str = ""
     mode: str = "keyword"
-    limit: int = 8
+    limit: int = DEFAULT_RESULTS
     files_only: bool = False
     full: bool = False
     path: Sequence[str] = ()
@@ -230,6 +231,10 @@ class Candidate(NamedTuple):
     @property
     def note_id(self) -> int:
         return self.id >> PAGE_BITS
+
+    @property
+    def page_number(self) -> int:
+        return self.id % (1 << PAGE_BITS)
 
 
 class Term(NamedTuple):
@@ -711,6 +716,10 @@ def find_dates(text: str) -> list[str]:
     return list(dict.fromkeys(date.removesuffix("-00") for date in dates))
 
 
+def is_whole_date(date: str) -> bool:
+    return len(date) == len("2026-03-14")
+
+
 def caseless(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
 
@@ -736,7 +745,7 @@ def parse_note(path: str, text: str) -> tuple[Note, int]:
     """The note, and where its body starts."""
     fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
     readings = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
-    whole = [[date for date in dates if len(date) == len("2026-03-14")] for dates in readings]
+    whole = [[date for date in dates if is_whole_date(date)] for dates in readings]
     dates, day = sum(readings, []), next((days[0] for days in whole if len(days) == 1), "")
     links = text.count("](", body_start) + text.count("[[", body_start) if "[" in text else 0
     is_index = path.rpartition("/")[2] == "MEMORY.md" and links > 0
@@ -972,7 +981,7 @@ class Analyser:
 
 def date_terms(date: str) -> list[str]:
     """What a dated note can be asked for by: its day, its month, and its day in any year."""
-    return [date, date[:7], f"x{date[4:]}"] if len(date) == len("2026-03-14") else [date]
+    return [date, date[:7], f"x{date[4:]}"] if is_whole_date(date) else [date]
 
 
 def about_sentences(note: Note, title: str) -> list[str]:
@@ -1515,9 +1524,8 @@ class QueryPlanner:
     def __init__(self, text: str, tables: Tables, also_known: Tables | None = None) -> None:
         self.text, self.tables, self.also_known = text.replace(BREAK, " "), tables, also_known
         self.analyser = Analyser(tables.analyser.stemmer)
-        self.analyser.learn(self.text.split())
-        self.is_short = len(self.text.split()) <= SHORT_QUERY_WORDS
-        self.is_pasted = len(self.text.split()) > PASTED_QUERY_WORDS
+        self.analyser.learn(chunks := self.text.split())
+        self.is_short, self.is_pasted = len(chunks) <= SHORT_QUERY_WORDS, len(chunks) > PASTED_QUERY_WORDS
         self.total = tables.value("SELECT count(*) FROM fts_docsize")
         self.terms: dict[str, Term] = {}
         self.corrections: dict[str, str] = {}
@@ -1653,7 +1661,7 @@ class Scorer:
     def __init__(self, query: Query, candidates: Sequence[Candidate]) -> None:
         self.query, self.terms = query, query.terms + query.hints
         located = [locate(self.terms, candidate) for candidate in candidates]
-        self.weights = term_weights(query, located[: Request().limit + SPARE_CANDIDATES])
+        self.weights = term_weights(query, located[: DEFAULT_RESULTS + SPARE_CANDIDATES])
         self.own_terms = (1 << len(query.terms)) - 1
         self.words = sum(1 << place for place, term in enumerate(self.terms) if not term.needs)
         self.admitting = sum(1 << place for place, term in enumerate(query.terms) if term.admits)
@@ -1817,7 +1825,7 @@ def snippet_of(page: Page, worths: dict[int, float]) -> str:
 def body_around(candidate: Candidate, sentence: int) -> tuple[str, bool]:
     """The whole body or, past FULL_CHARS, the part around a sentence; and whether it was cut."""
     page, room = candidate.page, FULL_CHARS - 2 * len(CUT_MARK + "\n")
-    later_page = candidate.id % (1 << PAGE_BITS) > 0
+    later_page = candidate.page_number > 0
     if len(page.text.strip("\n")) <= FULL_CHARS and not later_page:
         return page.text.strip("\n"), False
     begin = max(0, min(page.cuts[sentence] - room // 3, len(page.text) - room))
@@ -1958,7 +1966,13 @@ def passages_of(candidate: Candidate) -> Iterator[tuple[str, Passage]]:
             title = " ".join(f"{about} {heading_of(page, sentences.stop - 1)}".split())
             document = f"# {title}\n{text}\n".encode("utf-8", "replace")
             name = hashlib.sha256(document).hexdigest()[:24] + ".md"
-            yield name, Passage(candidate.id % (1 << PAGE_BITS), sentences, document)
+            yield name, Passage(candidate.page_number, sentences, document)
+
+
+def find_qmd(env: Env) -> str | None:
+    import shutil
+
+    return shutil.which("qmd", path=env.get("PATH"))
 
 
 def chosen_model(env: Env) -> str:
@@ -1998,9 +2012,7 @@ class QmdStore:
         self.documents, self.database = os.path.join(folder, "passages"), os.path.join(folder, "index.sqlite")
 
     def program(self) -> str:
-        import shutil
-
-        if program := shutil.which("qmd", path=self.env.get("PATH")):
+        if program := find_qmd(self.env):
             return os.path.abspath(program)
         raise MemfsError("no_qmd", "QMD is not on PATH.", "Run: npm install -g @tobilu/qmd")
 
@@ -2208,7 +2220,6 @@ class Qmd:
         """Start embedding what changed, wait a while, and return how many passages are left."""
         import threading
 
-        self.store.program()
         self.store.configure(self.model())
         known = self.store.known()
         if known == dict.fromkeys(self.wanted, True):
@@ -3030,7 +3041,7 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
 
 def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, limit: int) -> list[Candidate]:
     """The best page of enough notes to fill the limit, and of those beyond it that could still move up."""
-    needed, pages = max(limit, Request().limit), dict[int, int]()
+    needed, pages = max(limit, DEFAULT_RESULTS), dict[int, int]()
     for match in fts_queries(query):
         best = 0.0
         for page_id, score in tables.propose(match, 2 * (needed + SPARE_CANDIDATES), admitted):
@@ -3090,7 +3101,7 @@ def search(space: Workspace, request: Request) -> Json:
     index, nearest, qmd_warnings = space.index_for(request), list[str](), list[str]()
     if request.mode != "keyword":
         try:
-            space.qmd.store.program()
+            space.qmd.store.program()  # Fail before any passage is cut.
             index.use(space.qmd.survey)
             nearest, qmd_warnings = space.qmd.nearest(request.query)
         except MemfsError as error:
@@ -3168,14 +3179,12 @@ def history(space: Workspace, request: Request) -> Json:
 # ==== 20. Status, upkeep and the session ==============================================================================
 
 
-def find_qmd(env: Env) -> str:
-    import shutil
-
-    return "available" if shutil.which("qmd", path=env.get("PATH")) else "not found"
+def qmd_presence(env: Env) -> str:
+    return "available" if find_qmd(env) else "not found"
 
 
 def missing_status(error: NoMemoryError, env: Env) -> Json:
-    facts = {"memory_dir": error.tried or None, "exists": False, "qmd": find_qmd(env), "markdown_files": 0}
+    facts = {"memory_dir": error.tried or None, "exists": False, "qmd": qmd_presence(env), "markdown_files": 0}
     return {"ok": True, **facts, "problem": str(error), "skipped": [], "warnings": []}
 
 
@@ -3205,7 +3214,7 @@ def status(space: Workspace, memory: Memory) -> Json:
         "ok": True,
         "memory_dir": space.root,
         "exists": True,
-        "qmd": find_qmd(space.env),
+        "qmd": qmd_presence(space.env),
         "markdown_files": count,
         "found_by": memory.found_by,
         "layout": "MEMORY.md (root notes are core)" if has_root_layout(space.root) else "system/ (its notes are core)",

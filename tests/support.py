@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import memfs_search
+
 PROJECT = Path(__file__).resolve().parent.parent
 SCRIPT = PROJECT / "memfs_search.py"
 COMMAND = [sys.executable, str(SCRIPT)]
@@ -72,6 +74,12 @@ class Memory:
 
     def find(self, query, **arguments):
         return paths(self.search(query, **arguments))
+
+    def search_here(self, query, session=None, **arguments):
+        """In this process, for tests that patch the script or keep a session."""
+        session = session or memfs_search.Session(self.env | {"XDG_CACHE_HOME": str(self.home / ".cache")})
+        request = memfs_search.Request(query=query, **arguments)
+        return session.call(request, lambda: memfs_search.Memory(str(self.root), "test"))
 
     def git(self, *argv, env=None, check=True):
         options = {"cwd": self.root, "env": self.env | (env or {}), "capture_output": True, "encoding": "utf-8"}

@@ -73,8 +73,7 @@ def test_past_its_bound_history_searches_the_newest_commits_and_says_so(repo, mo
     for word in ("alpha", "bravo", "charlie", "delta"):
         repo.commit({"a.md": word})
     monkeypatch.setattr(memfs_search, "MAX_HISTORY_COMMITS", 2)
-    request = memfs_search.Request("history", "alpha bravo")
-    report = memfs_search.Session(repo.env).call(request, lambda: memfs_search.Memory(str(repo.root), "test"))
+    report = repo.search_here("alpha bravo", action="history")
     assert report["results"][0]["snippet"] == "bravo" and "newest 2 commits" in report["warnings"][0]
 
 

@@ -19,10 +19,6 @@ import memfs_search
 from support import COMMAND, Memory, Server, filler, paths
 
 
-def search_here(session, root, query):
-    return session.call(memfs_search.Request(query=query), lambda: memfs_search.Memory(str(root), "test"))
-
-
 def test_an_edit_that_keeps_size_and_time_is_seen(server, memory):
     memory.write({"a.md": "alpha"})
     time.sleep(memfs_search.CLOCK_TICK_NS / 1e9 + 0.1)
@@ -38,7 +34,7 @@ def test_two_edits_in_one_clock_tick_are_seen(memory, monkeypatch):
     monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_mode, info.st_size, now, now, info.st_ino))
     session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
     for word in ("alpha", "bravo", "delta"):
-        assert paths(search_here(session, memory.write({"a.md": word}).root, word)) == ["a.md"]
+        assert paths(memory.write({"a.md": word}).search_here(word, session)) == ["a.md"]
 
 
 def test_an_unchanged_memory_is_not_indexed_again(memory):
@@ -65,10 +61,10 @@ def test_an_updated_index_answers_as_a_fresh_one(steps):
             elif (memory.root / name).exists():
                 memory.write({other: ""} if step == "rename" and other != name else {})
                 os.replace(memory.root / name, memory.root / other if step == "rename" else f"{home}/deleted")
-            search_here(kept, memory.root, "alpha")
+            memory.search_here("alpha", kept)
         fresh = memfs_search.Session({"XDG_CACHE_HOME": f"{home}/fresh"})
         for query in ("alpha bravo", "deploymnet", "猫 title", "a-b"):
-            assert search_here(kept, memory.root, query) == search_here(fresh, memory.root, query)
+            assert memory.search_here(query, kept) == memory.search_here(query, fresh)
 
 
 def replace_keeping_times(index):

@@ -51,11 +51,10 @@ def test_unreadable_files_are_named_and_tried_again(memory, monkeypatch):
 
     memory.write({"locked.md": "kestrel", "vault/a.md": "kestrel"})
     session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
-    call = (memfs_search.Request(query="kestrel"), lambda: memfs_search.Memory(str(memory.root), "test"))
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", refuse)
-        assert session.call(*call)["warnings"][0].count("Permission denied") == 2
-    assert len(session.call(*call)["results"]) == 2
+        assert memory.search_here("kestrel", session)["warnings"][0].count("Permission denied") == 2
+    assert len(memory.search_here("kestrel", session)["results"]) == 2
 
 
 def test_the_memory_folder_may_be_a_symlink(memory):

@@ -52,8 +52,7 @@ def test_a_broken_qmd_gives_keyword_results_and_the_next_command(memory, script,
 
 def test_a_time_out_leaves_no_child(stuck, monkeypatch):
     monkeypatch.setattr(memfs_search, "CHILD_SECONDS", 0.3)
-    request = memfs_search.Request(query="kestrel", mode="semantic")
-    report = memfs_search.Session(stuck.env).call(request, lambda: memfs_search.Memory(str(stuck.root), "test"))
+    report = stuck.search_here("kestrel", mode="semantic")
     assert_falls_back(report, "timed out", "--qmd-setup")
     assert eventually(lambda: not processes(stuck.home / "bin"))
 

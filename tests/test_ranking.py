@@ -48,15 +48,10 @@ INGREDIENTS = {
 }
 
 
-def search(memory, query):
-    session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
-    return session.call(memfs_search.Request(query=query), lambda: memfs_search.Memory(str(memory.root), "test"))
-
-
 @pytest.mark.parametrize("weight", INGREDIENTS)
 def test_ranking_ingredient(memory, monkeypatch, weight):
     def z_wins():
-        return [path[-4:] for path in paths(search(memory, query)) if path[-4:] in ("a.md", "z.md")][0] == "z.md"
+        return [path[-4:] for path in paths(memory.search_here(query)) if path[-4:] in ("a.md", "z.md")][0] == "z.md"
 
     neutral, query, loser, winner, others = INGREDIENTS[weight]
     memory.write({"z.md": winner, **({"a.md": loser} if loser else {}), **others})
@@ -94,9 +89,9 @@ SNIPPET_INGREDIENTS = {
 @pytest.mark.parametrize("weight", SNIPPET_INGREDIENTS)
 def test_snippet_ingredient(memory, monkeypatch, weight):
     neutral, query, text = SNIPPET_INGREDIENTS[weight]
-    assert "ANSWER" in search(memory.write({"a.md": text}), query)["results"][0]["snippet"]
+    assert "ANSWER" in memory.write({"a.md": text}).search_here(query)["results"][0]["snippet"]
     monkeypatch.setattr(memfs_search, weight, neutral)
-    assert "ANSWER" not in search(memory, query)["results"][0]["snippet"]
+    assert "ANSWER" not in memory.search_here(query)["results"][0]["snippet"]
 
 
 def test_an_index_file_does_not_beat_the_note_it_points_to(memory):

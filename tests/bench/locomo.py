@@ -18,7 +18,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import mean
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.extend(str(Path(__file__).resolve().parents[up]) for up in (1, 2))
 from support import Memory, Server, note, paths
 
 UNANSWERABLE = 5
