@@ -1700,7 +1700,7 @@ class Scorer:
         page = hit.candidate.page
         links = dict.fromkeys(link_targets(page.text), 0.0)
         best = max(map(self.weights.__getitem__, hit.masks.values()), default=0)
-        for sentence, mask in hit.masks.items() if links else ():
+        for sentence, mask in hit.masks.items() if links and best else ():
             for target in link_targets(span_text(page, sentence, sentence + 1)):
                 links[target] = max(links.get(target, 0), self.weights[mask] / best)
         return links

@@ -125,3 +125,9 @@ def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
 
     fused = memfs_search.fuse([hit("a", 10), hit("z", runner_up)], [hit("z")], doubt)
     assert max(fused, key=lambda hit: hit.score).candidate.path == winner
+
+
+def test_links_are_followed_from_a_hit_whose_body_holds_only_a_stop_word(memory):
+    memory.write({f"{n}.md": note("x", name="kestrel") for n in range(25)})
+    memory.write({"system/z.md": note(f"See [[1]] again.\n{filler(90)}", name="kestrel")})
+    assert memory.find("again kestrel", limit=50)[0] == "system/z.md"
