@@ -40,9 +40,14 @@ A script is compiled on every run, so modules that a plain search does not need 
 
 from __future__ import annotations
 
+import gc
+
+if __name__ == "__main__":
+    gc.set_threshold(100_000)  # Importing and searching make many objects and almost no cycles.
+
 import argparse
 import fcntl
-import gc
+import itertools
 import json
 import math
 import os
@@ -54,10 +59,12 @@ import time
 import unicodedata
 import zlib
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from heapq import heappop, heappush
-from itertools import accumulate, filterfalse, groupby, islice, takewhile
+from itertools import accumulate, chain, filterfalse, groupby, islice, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
@@ -68,7 +75,7 @@ if TYPE_CHECKING:
 # ==== 1. Limits and weights ===========================================================================================
 
 VERSION = "1.0.0"
-INDEX_FORMAT = 1  # Raise it when the tables or the analysis of text change.
+INDEX_FORMAT = 2  # Raise it when the tables or the analysis of text change.
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_REQUEST_BYTES = 2**20
@@ -87,6 +94,7 @@ SENTENCE_CHARS = 300
 SNIPPET_CHARS = 600
 FULL_CHARS = 6_000
 PAGE_CHARS = 20_000  # Letta's default limit on a file, so nearly every note is one page.
+PAGE_SLACK_CHARS = 2_000  # how far a full page runs on to reach the end of a paragraph
 PAGE_BITS = 10  # A page's id is its note's id, then its number in this many bits.
 
 CLOCK_TICK_NS = 2 * 10**9  # The coarsest file timestamps in use, FAT's.
@@ -112,6 +120,7 @@ DATE_WEIGHT = 2.0  # a day or a month, however it was typed
 MIN_PREFIX_LETTERS = 4
 MIN_TYPO_LETTERS = 6
 TWO_TYPOS_LETTERS = 9
+SPELLING_LETTERS = range(MIN_TYPO_LETTERS - 1, 31)  # the words that a typo can be corrected to
 SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
 PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
 
@@ -203,11 +212,21 @@ class Note(NamedTuple):
     conflict: bool
 
 
-class Page(NamedTuple):
-    """Up to PAGE_CHARS of a note's body, as sentences and as terms. Pages keep a huge note cheap to score."""
+class Draft(NamedTuple):
+    """About PAGE_CHARS of a note's body. Pages keep a huge note cheap to score and to update."""
 
+    note: Note
+    number: int
     first_line: int  # 1-based and counting the frontmatter, as an editor shows it
     heading: str  # in force where the page starts
+    blocks: list[tuple[str, str]]  # (kind, text)
+
+
+class Page(NamedTuple):
+    """A draft as sentences and as terms."""
+
+    first_line: int
+    heading: str
     text: str
     kinds: str  # a letter a sentence: HEADING, CODE or PROSE
     cuts: Sequence[int]  # where each sentence starts in `text`, then its length
@@ -273,6 +292,13 @@ def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
+def digest_of(data: bytes) -> str:
+    """Tells versions apart without hashlib, which is slow to import."""
+    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
+
+
+# Patterns are strings, compiled on first use: most runs need few of them. This is `re`'s cache, only quicker.
+regex: Callable[[str], re.Pattern[str]] = lru_cache(re.compile)
 UNSAFE = "[\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
@@ -395,8 +421,7 @@ def host_memory(env: Env, context: Json) -> Memory:
 
 
 def outside_cache_dir(root: str, env: Env) -> str:
-    real = os.fsencode(os.path.realpath(root))
-    name = f"{zlib.crc32(real):08x}{zlib.adler32(real):08x}"
+    name = digest_of(os.fsencode(os.path.realpath(root)))
     return os.path.join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search", name)
 
 
@@ -453,7 +478,6 @@ def is_core(path: str, root_layout: bool) -> bool:
 
 # ==== 4. Frontmatter (pure) ===========================================================================================
 
-# Patterns are strings, which `re` compiles on first use: most runs need few of them.
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
 YAML_KEY = r"""("[^"]{1,80}"|'[^']{1,80}'|[\w$@][\w./-]{0,80}(?: [\w./-]{1,40}){0,3}) ?:(?:[ \t]+|$)"""
 YAML_ESCAPES = dict(zip("0abtnvfreN_LP", "\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029"))
@@ -466,12 +490,12 @@ def unescape_yaml(escape: re.Match[str]) -> str:
 
 def parse_scalar(text: str) -> str:
     """A plain or quoted value whose lines are already folded."""
-    quoted = text.startswith(('"', "'")) and re.fullmatch(rf"(?s)({QUOTED})(?:\s+#.*)?", text)
+    quoted = text.startswith(('"', "'")) and regex(rf"(?s)({QUOTED})(?:\s+#.*)?").fullmatch(text)
     if not quoted:
         return text.partition(" # ")[0].strip()  # YAML would also cut at "see #12", which agents mean as text.
     if text[0] == "'":
         return quoted[1][1:-1].replace("''", "'")
-    value = re.sub(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", unescape_yaml, quoted[1][1:-1])
+    value = regex(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)").sub(unescape_yaml, quoted[1][1:-1])
     return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -506,7 +530,7 @@ def parse_block_scalar(header: str, lines: list[str], key_indent: int) -> str:
 
 def parse_value(key: str, first: str, rest: list[str], key_indent: int) -> Iterator[tuple[str, str]]:
     """The (key, value) pairs in the text that follows a key: one, or those of a flow list or map."""
-    if block := re.fullmatch(r"([|>][-+1-9]{0,2})(?:\s+#.*)?", first):
+    if block := regex(r"([|>][-+1-9]{0,2})(?:\s+#.*)?").fullmatch(first):
         yield key, parse_block_scalar(block[1], rest, key_indent)
         return
     text = fold_lines([first, *(line.strip(" \t") for line in rest)], quoted=first.startswith('"'))
@@ -533,12 +557,12 @@ def parse_fields(lines: list[str]) -> dict[str, list[str]] | None:
         content = line.lstrip(" \t")
         if not content or content[0] == "#":
             continue
-        content = re.sub(r"^(?:-(?: +|$))+", "", content)
+        content = regex(r"^(?:-(?: +|$))+").sub("", content) if content[0] == "-" else content
         column, in_list = len(line) - len(content), len(content) + indent_of(line) < len(line)
         while parents and parents[-1][0] >= column:
             parents.pop()
         key_indent, key = parents[-1] if parents else (0, "")
-        if named := re.match(YAML_KEY, content):
+        if named := regex(YAML_KEY).match(content):
             key_indent, key = column, (key + "." + named[1].strip("\"'").lower()).lstrip(".")
             content = content[named.end() :]
         elif not parents:
@@ -559,7 +583,7 @@ def end_of_value(lines: list[str], start: int, key_indent: int) -> int:
     for number in range(start, len(lines)):
         line = lines[number]
         if line.strip() and indent_of(line) <= key_indent:
-            starts_anew = line.lstrip()[0] in "-#" or re.match(YAML_KEY, line.lstrip())
+            starts_anew = line.lstrip()[0] in "-#" or regex(YAML_KEY).match(line.lstrip())
             if starts_anew or not lines[number - 1].strip():
                 return number
     return len(lines)
@@ -567,9 +591,9 @@ def end_of_value(lines: list[str], start: int, key_indent: int) -> int:
 
 def split_frontmatter(text: str) -> tuple[dict[str, list[str]], int]:
     """The fields, and where the body starts. A header that is unclosed or is prose stays in the body."""
-    if opening := re.match(r"\s*---[ \t]*\n", text):
+    if opening := regex(r"\s*---[ \t]*\n").match(text):
         start = opening.end()
-        closer = re.compile(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)").search(text, start - 1, start + MAX_HEADER_CHARS)
+        closer = regex(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)").search(text, start - 1, start + MAX_HEADER_CHARS)
         if closer:
             header = text[start : closer.start()]
             fields = parse_fields(header.split("\n"))
@@ -586,6 +610,7 @@ SENTENCE_END = (
     r"""|(?<=[.!?])(?<!\n\d\.)["')*]{0,2}(?: {1,2}(?![a-z \n])|\n+)"""
     r"|(?<=[。！？।])\n*)"
 )
+LINE_END = r"\n+"
 LINK = r"\]\(<?([^()\[\]<>#\n]{1,300})|\[\[([^\[\]|#\n]{1,300})"
 HEADING, CODE, PROSE = "h", "c", "p"
 
@@ -601,7 +626,7 @@ SPOKEN_DATE = (
 def cut_blocks(body: str) -> Iterator[tuple[str, str]]:
     """The body as (kind, text) runs. Inside a code fence nothing is a heading."""
     start, fence = 0, ""
-    for line in re.finditer(BLOCK_LINE, "\n" + body):
+    for line in regex(BLOCK_LINE).finditer("\n" + body):
         hashes, mark, rest = line.groups()
         if fence and not (mark and mark.startswith(fence) and not rest.strip()):
             continue
@@ -637,43 +662,66 @@ def is_mark(char: str) -> bool:
     return unicodedata.category(char)[0] == "M"
 
 
-def cut_sentences(text: str, boundary: str = SENTENCE_END) -> Iterator[str]:
+def cut_sentences(text: str, boundary: str = SENTENCE_END) -> list[str]:
     """Pieces of at most SENTENCE_CHARS that add up to `text`."""
-    start, next_boundary = 0, re.compile(boundary).search
-    while start < len(text):
-        limit = start + SENTENCE_CHARS
-        found = next_boundary(text, start + 1, limit)
-        end = found.end() if found else len(text) if limit >= len(text) else clean_cut(text, start, limit)
-        yield text[start:end]
-        start = end
+    sentences, start = [], 0
+    for end in [*map(re.Match.end, regex(boundary).finditer(text, 1)), len(text)]:
+        while start < end:
+            cut = end if end - start <= SENTENCE_CHARS else clean_cut(text, start, start + SENTENCE_CHARS)
+            sentences.append(text[start:cut])
+            start = cut
+    return sentences
 
 
-def cut_pages(body: str, is_markdown: bool = True) -> Iterator[tuple[str, list[str]]]:
-    """The body as (kinds, sentences) for each page. Even an empty body has one."""
-    kinds: list[str] = []
-    sentences: list[str] = []
-    size = 0
-    for kind, block in cut_blocks(body) if is_markdown else [(CODE, body)]:
-        for sentence in cut_sentences(block, SENTENCE_END if kind == PROSE else r"\n+"):
-            if size >= PAGE_CHARS:
-                yield "".join(kinds), sentences
-                kinds, sentences, size = [], [], 0
-            kinds.append(kind)
-            sentences.append(sentence)
-            size += len(sentence)
-    yield "".join(kinds), sentences
+def page_end(text: str, full_at: int) -> int:
+    """A paragraph's end if one is near, since most edits above it then leave the pages below as they were."""
+    if len(text) <= full_at + PAGE_SLACK_CHARS:
+        return len(text)
+    for boundary in ("\n\n+", SENTENCE_END):
+        if found := regex(boundary).search(text, full_at, full_at + PAGE_SLACK_CHARS):
+            return found.end()
+    return clean_cut(text, full_at, full_at + PAGE_SLACK_CHARS)
+
+
+def cut_pages(note: Note, body: str, first_line: int) -> Iterator[Draft]:
+    """Even an empty body has one page."""
+    draft, room, heading = Draft(note, 0, first_line, "", []), PAGE_CHARS, ""
+    for kind, block in cut_blocks(body) if is_note_name(note.path) else [(CODE, body)]:
+        start = 0
+        while start < len(block):
+            if room <= 0:
+                yield draft
+                first_line += sum(text.count("\n") for _, text in draft.blocks)
+                draft, room = Draft(note, draft.number + 1, first_line, heading_text(heading), []), PAGE_CHARS
+            end = page_end(block, start + room)
+            draft.blocks.append((kind, block[start:end]))
+            start, room = end, room - (end - start)
+        heading = block if kind == HEADING else heading
+    yield draft
+
+
+def sentences_of(draft: Draft) -> tuple[str, list[str]]:
+    """The kind of each sentence, and the sentences."""
+    kinds, sentences = "", []
+    for kind, block in draft.blocks:
+        pieces = cut_sentences(block, SENTENCE_END if kind == PROSE else LINE_END)
+        kinds += kind * len(pieces)
+        sentences += pieces
+    return kinds, sentences
 
 
 def span_text(page: Page, start: int, stop: int) -> str:
     return page.text[page.cuts[start] : page.cuts[stop]]
 
 
+def heading_text(line: str) -> str:
+    heading = line[:SENTENCE_CHARS].lstrip("#").strip()
+    return heading.rstrip("#").rstrip() if heading.rstrip("#").endswith(" ") else heading
+
+
 def heading_of(page: Page, sentence: int) -> str:
     at = page.kinds.rfind(HEADING, 0, sentence + 1)
-    if at < 0:
-        return page.heading
-    heading = span_text(page, at, at + 1).lstrip("#").strip()
-    return heading.rstrip("#").rstrip() if heading.rstrip("#").endswith(" ") else heading
+    return page.heading if at < 0 else heading_text(span_text(page, at, at + 1))
 
 
 def line_of(page: Page, sentence: int) -> int:
@@ -698,17 +746,17 @@ def cut_passages(page: Page) -> Iterator[range]:
 def find_dates(text: str) -> list[str]:
     """Every date in `text` as ISO, "x" standing for a missing year. 03/04/2026 gives both of its readings."""
     found: list[tuple[str, int, int]] = []
-    if not re.search(r"\d", text):
+    if not regex(r"\d").search(text):
         return []
-    text = re.sub(r"[年月년월] ?", "-", text) if not text.isascii() else text
-    for date in re.finditer(NUMERIC_DATE, text):
+    text = regex(r"[年月년월] ?").sub("-", text) if not text.isascii() else text
+    for date in regex(NUMERIC_DATE).finditer(text):
         year, separator, month, day, first, _, second, last_year = date.groups()
         if last_year:
             found += [(last_year, int(second), int(first)), (last_year, int(first), int(second))]
         elif separator or len(date[0]) == len("20260314"):
             found.append((year, int(month), int(day)))
     found = [date for date in found if date[2]]
-    for before, short, rest, after, year in re.findall(SPOKEN_DATE, text.lower()):
+    for before, short, rest, after, year in regex(SPOKEN_DATE).findall(text.lower()):
         if before or after or year:
             months = [number for number, name in enumerate(MONTHS, 1) if name.startswith(short + rest)]
             found += [(year or "x", number, int(before or after or 0)) for number in months]
@@ -741,26 +789,32 @@ def facts_of(note: Note) -> str:
     return "".join([fact(key, value) for key, values in note.fields.items() for value in values])
 
 
+def is_list_of_links(path: str, body: str) -> bool:
+    links = body.count("](") + body.count("[[")
+    if links and path.rpartition("/")[2] == "MEMORY.md":
+        return True
+    lines = [line for line in body.split("\n") if line and line[0] != "#"]
+    pointers = (line for line in lines if line.lstrip().startswith(("-", "*", "|", "[")) and link_targets(line))
+    return links > max(1, len(lines) / 2) and len(list(pointers)) > len(lines) / 2
+
+
 def parse_note(path: str, text: str) -> tuple[Note, int]:
     """The note, and where its body starts."""
     fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
     readings = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
     whole = [[date for date in dates if is_whole_date(date)] for dates in readings]
     dates, day = sum(readings, []), next((days[0] for days in whole if len(days) == 1), "")
-    links = text.count("](", body_start) + text.count("[[", body_start) if "[" in text else 0
-    is_index = path.rpartition("/")[2] == "MEMORY.md" and links > 0
-    if links > 1 and not is_index:
-        lines = [line for line in text[body_start : body_start + PAGE_CHARS].split("\n") if line and line[0] != "#"]
-        pointers = sum(line.lstrip().startswith(("-", "*", "|", "[")) and bool(link_targets(line)) for line in lines)
-        is_index = pointers > len(lines) / 2
-    conflict = "<<<<<<<" in text and bool(re.search(r"(?m)^<{7}(?: |$)", text) and re.search(r"(?m)^>{7}(?: |$)", text))
+    is_index = "[" in text and is_list_of_links(path, text[body_start : body_start + PAGE_CHARS])
+    conflict = "<<<<<<<" in text and bool(
+        regex(r"(?m)^<{7}(?: |$)").search(text) and regex(r"(?m)^>{7}(?: |$)").search(text)
+    )
     return Note(path, fields, ", ".join(fields.get("description", ())), dates, day, is_index, conflict), body_start
 
 
 def link_targets(text: str) -> list[str]:
     if "](" not in text and "[[" not in text:
         return []
-    targets = ((inline.partition(' "')[0] or wiki).strip() for inline, wiki in re.findall(LINK, text))
+    targets = ((inline.partition(' "')[0] or wiki).strip() for inline, wiki in regex(LINK).findall(text))
     return [target.replace("%20", " ") for target in targets if target and "://" not in target]
 
 
@@ -815,6 +869,7 @@ OPTIONAL_MARKS = (
 )
 PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", [*"'''---oOlLdDi", "ae", "Ae", "oe", "Oe"]))
 LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a letter.
+LETTERS = LETTER + "+"
 COMPOUND = rf"((?<!{LETTER})(?:--?|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
 COLOUR_CODE = r"\x1b\[[\d;]{0,40}[A-Za-z]"  # as in pasted logs
@@ -867,7 +922,7 @@ def camel_parts(word: str) -> list[str]:
     """parseLabel, HTTPServer and sha256 have parts; a word or a hash has none."""
     if word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper())) or not word.isascii():
         return []
-    parts: list[str] = re.findall(CAMEL_PART, word)
+    parts: list[str] = regex(CAMEL_PART).findall(word)
     is_hash = sum(map(str.isdigit, parts)) > 1 or (len(parts) > 2 and (word.islower() or word.isupper()))
     return [] if is_hash or len(parts) < 2 else [part.lower() for part in parts]
 
@@ -877,15 +932,15 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".").removesuffix("'s")
     if bare.isascii() and (bare.isalpha() and (bare.islower() or bare.istitle() or bare.isupper()) or bare.isdigit()):
         return [bare.lower()], []
-    text = fold(re.sub(COLOUR_CODE, "", chunk) if "\x1b" in chunk else chunk)
+    text = fold(regex(COLOUR_CODE).sub("", chunk) if "\x1b" in chunk else chunk)
     if "'" in text:
-        text = re.sub(CONTRACTION, "", text)
+        text = regex(CONTRACTION).sub("", text)
     words: list[str] = []
-    extras = [number.replace(",", "") for number in re.findall(GROUPED_NUMBER, text)] if "," in bare else []
-    for sigil, compound, suffix in re.findall(COMPOUND, text):
+    extras = [number.replace(",", "") for number in regex(GROUPED_NUMBER).findall(text)] if "," in bare else []
+    for sigil, compound, suffix in regex(COMPOUND).findall(text):
         if compound[0] in "vV" and compound[1:2].isdigit() and "." in compound:
             compound = compound[1:]
-        pieces = [compound] if compound.isalnum() else re.findall(f"{LETTER}+", compound)
+        pieces = [compound] if compound.isalnum() else regex(LETTERS).findall(compound)
         pieces[-1] += suffix
         for piece in pieces:
             words.append(piece.casefold())
@@ -916,15 +971,13 @@ class Stemmer:
         self.db.execute("CREATE VIRTUAL TABLE stems USING fts5vocab(words, instance)")
 
     def stems(self, words: Iterable[str]) -> dict[str, str]:
-        stems = {word: word for word in words}
-        english = [word for word in stems if word.isalpha() and word.isascii() and word not in STOP_WORDS]
-        if english:
+        """Of the words that are all letters; any other is its own stem."""
+        stems = {word: word for word in filter(str.isalpha, words)}
+        if english := [word for word in stems if word.isascii() and word not in STOP_WORDS]:
             self.db.execute("BEGIN")
             try:
-                self.db.execute(
-                    "INSERT INTO words (rowid, text) VALUES (1, ?)",
-                    [" ".join(map(IRREGULAR_FORMS.get, english, english))],
-                )
+                regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
+                self.db.execute("INSERT INTO words (rowid, text) VALUES (1, ?)", [regular])
                 for place, stem in self.db.execute("SELECT offset, term FROM stems").fetchall():
                     stems[english[place]] = stem + "e" if stem in STOP_WORDS else stem  # "used" is not "us"
             finally:
@@ -941,42 +994,49 @@ class Analyser:
 
     def forget(self) -> None:
         self.stems: dict[str, str] = {}
-        self.chunks = {BREAK: f"{BREAK}{ASIDE}{BREAK}{ASIDE}"}  # chunk -> its words, then any extras between ASIDEs
+        self.numbers = defaultdict[str, int](itertools.count(1).__next__, {BREAK: 0})  # of chunks, as they are met
+        self.terms = [f"{BREAK}{ASIDE}{BREAK}{ASIDE}"]  # by number: a chunk's words, then any extras between ASIDEs
 
-    def learn(self, chunks: Iterable[str]) -> None:
-        new = {chunk: split_chunk(chunk) for chunk in set(filterfalse(self.chunks.__contains__, chunks))}
-        words = [word for words, extras in new.values() for word in words + extras]
-        self.stems.update(self.stemmer.stems(filterfalse(self.stems.__contains__, words)))
-        stem = self.stems.__getitem__
-        for chunk, (words, extras) in new.items():
-            terms = " ".join(map(stem, words)) + " " if words else ""
-            self.chunks[chunk] = f"{terms}{ASIDE}{' '.join(map(stem, extras))} {ASIDE}" if extras else terms
+    def number(self, sentences: Sequence[str]) -> list[int]:
+        """The number of each chunk. New chunks get the next numbers, and wait for `learn`."""
+        return list(map(self.numbers.__getitem__, f" {BREAK} ".join(sentences).split()))
 
-    def runs(self, sentences: Sequence[str]) -> list[str]:
-        """The words of each sentence, then the extras of each. A space follows every term."""
-        chunks = f" {BREAK} ".join(sentences).split()
-        self.learn(chunks)
-        pieces = "".join(map(self.chunks.__getitem__, chunks)).split(ASIDE)
-        return "".join([*pieces[::2], BREAK, *pieces[1::2]]).split(BREAK)
+    def learn(self) -> None:
+        new = list(map(split_chunk, islice(reversed(self.numbers), len(self.numbers) - len(self.terms))))
+        self.stems |= self.stemmer.stems(set(chain(*chain(*new))).difference(self.stems))
+        stem = self.stems.get
+        for words, extras in reversed(new):
+            if len(words) == 1 and not extras:
+                self.terms.append(stem(words[0], words[0]) + " ")
+            else:
+                terms = " ".join([*map(stem, words, words), ""])
+                self.terms.append(f"{terms}{ASIDE}{' '.join(map(stem, extras, extras))} {ASIDE}" if extras else terms)
+
+    def runs(self, numbers: list[int]) -> tuple[list[str], list[str]]:
+        """The words of each numbered sentence, and the extras of each. A space follows every term."""
+        if len(terms := self.terms) < len(self.numbers):
+            self.learn()
+        pieces = "".join([terms[number] for number in numbers]).split(ASIDE)
+        return "".join(pieces[::2]).split(BREAK), "".join(pieces[1::2]).split(BREAK)
 
     def needle(self, text: str) -> str:
         """The words of `text` as they would stand in a page's terms."""
-        return " " + self.runs([text])[0]
+        return " " + self.runs(self.number([text]))[0][0]
 
-    def pages(self, note: Note, body: str, first_line: int) -> Iterator[Page]:
-        heading = ""
-        for number, (kinds, sentences) in enumerate(cut_pages(body, is_note_name(note.path))):
+    def pages(self, drafts: Iterable[Draft]) -> Iterator[Page]:
+        """All are numbered before any is learnt, since each visit to the stemmer has a price."""
+        numbered = []
+        for draft in drafts:
+            kinds, sentences = sentences_of(draft)
             title = sentences[kinds.index(HEADING)] if HEADING in kinds[:2] else ""
-            about = [] if number else about_sentences(note, title)
-            runs = self.runs(sentences + about)
-            count, middle = len(sentences), len(runs) // 2
-            own = runs[:count] + runs[middle : middle + count]
-            about_terms = "".join(runs[count:middle] + runs[middle + count :])
+            about = [] if draft.number else about_sentences(draft.note, title)
+            numbered.append((draft, kinds, sentences, self.number(sentences + about)))
+        for draft, kinds, sentences, numbers in numbered:
+            (words, extras), count = self.runs(numbers), len(sentences)
+            own, about = words[:count] + extras[:count], words[count:] + extras[count:]
             cuts, term_cuts = [0, *accumulate(map(len, sentences))], list(accumulate(map(len, own)))
-            text = "".join(sentences)
-            page = Page(first_line, heading, text, kinds, cuts, " " + about_terms, " " + "".join(own), term_cuts)
-            yield page
-            first_line, heading = first_line + text.count("\n"), heading_of(page, count)
+            text, about_terms, terms = "".join(sentences), " " + "".join(about), " " + "".join(own)
+            yield Page(draft.first_line, draft.heading, text, kinds, cuts, about_terms, terms, term_cuts)
 
 
 def date_terms(date: str) -> list[str]:
@@ -991,7 +1051,7 @@ def about_sentences(note: Note, title: str) -> list[str]:
     for date in note.dates:
         _, month, *day = date.split("-")
         parts += [*date_terms(date), MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)]
-    return list(cut_sentences("\n".join(parts).replace(BREAK, " "), r"\n+"))
+    return cut_sentences("\n".join(parts).replace(BREAK, " "), LINE_END)
 
 
 def holds_word(text: str, word: str) -> bool:
@@ -1083,9 +1143,12 @@ def walk(root: bytes, assets: bool, skipped: dict[str, str]) -> Iterator[tuple[b
 
 def read_note(path: bytes) -> bytes | None:
     """None if it is too large. The flags hold even if a link or a FIFO has just taken the file's place."""
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
-        size = os.fstat(file.fileno()).st_size
-        return file.read(size) if size <= MAX_FILE_BYTES else None
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        size = os.fstat(descriptor).st_size
+        return os.read(descriptor, size) if size <= MAX_FILE_BYTES else None
+    finally:
+        os.close(descriptor)
 
 
 def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
@@ -1095,7 +1158,7 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
         return (None, cause) if is_note_name(path) else ("", f"{cause}, so found by name only")
     if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data:
         return (None, "binary or UTF-16; save it as UTF-8") if is_note_name(path) else ("", "")
-    text = data.decode("utf-8-sig", "replace")
+    text = data.decode("utf-8", "replace").removeprefix("\ufeff")
     damaged = "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -1105,6 +1168,8 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
 # ==== 8. Index tables =================================================================================================
 
 MAX_REMEMBERED_CHUNKS = 100_000
+PAGES_AT_ONCE = 64
+SPELLINGS_AT_ONCE = 50  # A statement for each word is slower, and a very long one is slow to prepare.
 SCHEMA = """
     CREATE TABLE folders (path BLOB PRIMARY KEY, signature) WITHOUT ROWID;
     CREATE TABLE notes (
@@ -1113,11 +1178,12 @@ SCHEMA = """
     CREATE INDEX notes_by_folder ON notes (folder);
     CREATE INDEX notes_by_name ON notes (name);
     CREATE INDEX notes_with_problems ON notes (path) WHERE problem != '';
-    CREATE TABLE pages (id INTEGER PRIMARY KEY, first_line, heading, text, kinds, cuts, about, terms, term_cuts);
+    CREATE TABLE pages (
+        id INTEGER PRIMARY KEY, digest, first_line, heading, text, kinds, cuts, about, terms, term_cuts);
     CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
     CREATE INDEX spellings_by_ending ON spellings (ending);
     CREATE VIRTUAL TABLE fts USING fts5(about, terms, content='', tokenize="ascii tokenchars '-_./:@''&#$+^'");
-    INSERT INTO fts (fts, rank) VALUES ('hashsize', 8000000);
+    INSERT INTO fts (fts, rank) VALUES ('hashsize', 8000000);  -- bytes gathered before a write: fewer segments to merge
 """
 
 
@@ -1128,10 +1194,6 @@ def fts_literal(needle: str) -> str:
 
 def file_uri(path: str) -> str:
     return "file:%" + os.fsencode(os.path.abspath(path)).hex("%")
-
-
-def page_ids(note_id: int) -> tuple[int, int]:
-    return note_id << PAGE_BITS, (note_id + 1) << PAGE_BITS
 
 
 def link_name(path: str) -> bytes:
@@ -1147,6 +1209,7 @@ class Tables:
         self.db = sqlite3.connect(uri, isolation_level=None, uri=True)
         self.analyser = Analyser(stemmer)
         self.root_layout = False
+        self.waiting: list[tuple[int, str, Draft]] = []  # a page's id and digest, until it is analysed
         # The seal stands in for SQLite's journal: a write that did not finish costs a rebuild.
         self.db.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA temp_store=MEMORY;")
         if fresh:
@@ -1155,43 +1218,70 @@ class Tables:
     def value(self, sql: str, *parameters: object) -> Any:
         return self.db.execute(sql, parameters).fetchone()[0]
 
-    def add(self, path: str, text: str | None, problem: str = "") -> int:
-        """Store a file, and return its id."""
-        from array import array
-
+    def store(self, path: str, text: str | None, problem: str = "", old_id: int | None = None) -> int:
+        """Add a file, or replace the one at `old_id`, and return its id. It can be found after `commit`."""
         note, body_start = parse_note(path, text or "")
         core_in = is_core(path, False) + 2 * is_core(path, True)  # a bit for each layout, which can change at any time
-        folder = path[: path.rfind("/") + 1]
-        row = (encode(path), encode(folder), link_name(path), problem, text is None, core_in, note.day, note.is_index)
-        note_id = self.db.execute(
-            "INSERT INTO notes VALUES (NULL, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*row, note.conflict, note.description, facts_of(note)),
-        ).lastrowid
+        names = (old_id, encode(path), encode(path[: path.rfind("/") + 1]), link_name(path))
+        traits = (core_in, note.day, note.is_index, note.conflict, note.description, facts_of(note))
+        sql = "INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+        note_id = self.db.execute(sql, (*names, problem, text is None, *traits)).lastrowid
         assert note_id is not None
-        if text is not None:
-            pages = self.analyser.pages(note, text[body_start:], 1 + text.count("\n", 0, body_start))
-            for page_id, page in enumerate(pages, note_id << PAGE_BITS):
-                packed = (*page[:4], array("I", page.cuts), page.about, page.terms, array("I", page.term_cuts))
-                self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (page_id, *packed))
-                self.db.execute("INSERT INTO fts (rowid, about, terms) VALUES (?, ?, ?)", (page_id, *packed[5:7]))
-                if len(self.analyser.chunks) + len(self.analyser.stems) > MAX_REMEMBERED_CHUNKS:
-                    self.save_spellings()
+        outdated = self.page_digests(old_id) if old_id else {}
+        drafts = () if text is None else cut_pages(note, text[body_start:], 1 + text.count("\n", 0, body_start))
+        for page_id, draft in enumerate(drafts, note_id << PAGE_BITS):
+            # The first page also holds the frontmatter's terms, so it is always made anew.
+            digest = digest_of(encode(BREAK.join(chain([draft.heading], *draft.blocks)))) if draft.number else ""
+            if digest and outdated.get(page_id) == digest:
+                del outdated[page_id]
+                sql = "UPDATE pages SET first_line = ?1 WHERE id = ?2 AND first_line != ?1"
+                self.db.execute(sql, (draft.first_line, page_id))
+            else:
+                self.waiting.append((page_id, digest, draft))
+        self.remove_pages(outdated)
+        while len(self.waiting) >= PAGES_AT_ONCE:
+            self.store_pages()
         return note_id
+
+    def store_pages(self) -> None:
+        from array import array
+
+        batch, self.waiting = self.waiting[:PAGES_AT_ONCE], self.waiting[PAGES_AT_ONCE:]
+        for (page_id, digest, _), page in zip(batch, self.analyser.pages([draft for _, _, draft in batch])):
+            row = (page_id, digest, *page._replace(cuts=array("I", page.cuts), term_cuts=array("I", page.term_cuts)))
+            self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self.db.execute("INSERT INTO fts (rowid, about, terms) VALUES (?, ?, ?)", (page_id, page.about, page.terms))
+        if len(self.analyser.terms) + len(self.analyser.stems) > MAX_REMEMBERED_CHUNKS:
+            self.save_spellings()
+
+    def commit(self) -> None:
+        self.store_pages()
+        self.save_spellings()
+        self.db.commit()
 
     def save_spellings(self) -> None:
         """Keep the analyser's words for correcting typos, and empty it. Words outlive their notes here."""
-        words = [word for word in self.analyser.stems if word.isalpha() and MIN_TYPO_LETTERS - 1 <= len(word) <= 30]
+        words = sorted([word for word in self.analyser.stems if len(word) in SPELLING_LETTERS])
         insert = "INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {})"
-        for start in range(0, len(words), 500):  # Many rows a statement is the quickest way in.
-            batch = words[start : start + 500]
+        for start in range(0, len(words), SPELLINGS_AT_ONCE):
+            batch = words[start : start + SPELLINGS_AT_ONCE]
             self.db.execute(insert.format(", ".join(["(?)"] * len(batch))), batch)
         self.analyser.forget()
 
+    def page_digests(self, note_id: int) -> dict[int, str]:
+        bounds = (note_id << PAGE_BITS, (note_id + 1) << PAGE_BITS)
+        return dict(self.db.execute("SELECT id, digest FROM pages WHERE id >= ? AND id < ?", bounds))
+
+    def remove_pages(self, page_ids: Iterable[int]) -> None:
+        for page_id in page_ids:
+            sql = "INSERT INTO fts (fts, rowid, about, terms) VALUES ('delete', ?, ?, ?)"
+            self.db.execute(
+                sql, self.db.execute("SELECT id, about, terms FROM pages WHERE id = ?", [page_id]).fetchone()
+            )
+            self.db.execute("DELETE FROM pages WHERE id = ?", [page_id])
+
     def remove(self, note_id: int) -> None:
-        pages = page_ids(note_id)
-        for row in self.db.execute("SELECT id, about, terms FROM pages WHERE id >= ? AND id < ?", pages):
-            self.db.execute("INSERT INTO fts (fts, rowid, about, terms) VALUES ('delete', ?, ?, ?)", row)
-        self.db.execute("DELETE FROM pages WHERE id >= ? AND id < ?", pages)
+        self.remove_pages(self.page_digests(note_id))
         self.db.execute("DELETE FROM notes WHERE id = ?", [note_id])
 
     def note_count(self) -> int:
@@ -1209,8 +1299,7 @@ class Tables:
             yield caseless(decode(path)) + " " + fact_values(facts) + text.casefold()
 
     def pages_of(self, note_id: int) -> list[Candidate]:
-        rows = self.db.execute("SELECT id FROM pages WHERE id >= ? AND id < ?", page_ids(note_id))
-        return [self.load(page_id) for (page_id,) in rows]
+        return list(map(self.load, self.page_digests(note_id)))
 
     def propose(self, match: str, expected: int, admitted: Iterable[int] | None = None) -> Iterator[tuple[int, float]]:
         """Each page that matches and FTS5's score for it, in an order that depends only on the files."""
@@ -1369,8 +1458,7 @@ class Index:
                 self.write(tables).execute("DELETE FROM folders WHERE path = ?", [folder])
                 del self.signatures[folder]
             if tables.db.in_transaction:
-                tables.save_spellings()
-                tables.db.commit()
+                tables.commit()
         except BaseException:
             self.close()
             raise
@@ -1403,7 +1491,7 @@ class Index:
         name = decode(path)
         try:
             data = read_note(os.fsencode(self.root) + b"/" + path)
-            digest = "large" if data is None else f"{len(data)} {zlib.crc32(data)} {zlib.adler32(data)}"
+            digest = "large" if data is None else digest_of(data)
             text, problem = note_text(name, data)
         except OSError as error:
             digest = problem = f"unreadable: {error.strerror}"
@@ -1413,9 +1501,7 @@ class Index:
         if digest != old_digest:
             self.progress(name)
             self.write(tables)
-            if note_id is not None:
-                tables.remove(note_id)
-            note_id = tables.add(name, text, problem)
+            note_id = tables.store(name, text, problem, note_id)
         elif stamp is None:
             return False
         self.write(tables).execute("UPDATE notes SET stamp = ?, digest = ? WHERE id = ?", (stamp, digest, note_id))
@@ -1524,7 +1610,8 @@ class QueryPlanner:
     def __init__(self, text: str, tables: Tables, also_known: Tables | None = None) -> None:
         self.text, self.tables, self.also_known = text.replace(BREAK, " "), tables, also_known
         self.analyser = Analyser(tables.analyser.stemmer)
-        self.analyser.learn(chunks := self.text.split())
+        chunks = self.analyser.number([self.text])
+        self.analyser.learn()
         self.is_short, self.is_pasted = len(chunks) <= SHORT_QUERY_WORDS, len(chunks) > PASTED_QUERY_WORDS
         self.total = tables.value("SELECT count(*) FROM fts_docsize")
         self.terms: dict[str, Term] = {}
@@ -2495,9 +2582,9 @@ def recall(removal: Removal, old_text: str, present: Tables, analyser: Analyser)
     note, body_start = parse_note(removal.path, old_text)
     header_lines = old_text.count("\n", 0, body_start)
     above = "\n".join(old_text.split("\n", removal.line)[header_lines : removal.line - 1]) + "\n"
-    headings = [block.lstrip("#").strip() for kind, block in cut_blocks(above) if kind == HEADING] or [""]
+    headings = [heading_text(block) for kind, block in cut_blocks(above) if kind == HEADING] or [""]
     text = forgotten_text(removal, header_lines, present, analyser)
-    for page in analyser.pages(note._replace(fields={}), text, removal.line) if text.strip() else ():
+    for page in analyser.pages(cut_pages(note._replace(fields={}), text, removal.line)) if text.strip() else ():
         core = is_core(note.path, present.root_layout)
         page = page._replace(heading=page.heading or headings[-1])
         yield note, Candidate(0, note.path, core, note.description, removal.date, note.is_index, note.conflict, page)
@@ -3132,8 +3219,8 @@ def forgotten_hits(git: Git, request: Request, removals: list[Removal], present:
     with closing(past.db), git.streaming("cat-file", "--batch-command") as reader:
         past.db.execute("BEGIN")
         for removal in removals:
-            past.add(removal.path, removal_text(removal))
-        past.save_spellings()
+            past.store(removal.path, removal_text(removal))
+        past.commit()
         query = QueryPlanner(request.query, past, present).plan()
         scorer = Scorer(query, find_candidates(past, query, None, 0))
         proposed = (
@@ -3892,7 +3979,10 @@ def terminal_style(report: Json, session: Session) -> Style:
     unspaced = "".join(f"{low}-{high}" for low, high, _ in UNSPACED)
 
     def highlight(word: re.Match[str]) -> str:
-        matches = any(term in stems or term.startswith(prefixes) for term in " ".join(analyser.runs([word[0]])).split())
+        matches = any(
+            term in stems or term.startswith(prefixes)
+            for term in "".join(chain(*analyser.runs(analyser.number([word[0]])))).split()
+        )
         return COLOURS["match"] + word[0] + COLOURS["plain"] if matches else word[0]
 
     def paint(role: str, text: str) -> str:
@@ -3985,7 +4075,6 @@ def main(argv: Sequence[str]) -> int:
 if __name__ == "__main__":
     import signal
 
-    gc.set_threshold(100_000)  # Searching makes many objects and almost no cycles.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)  # as for Ctrl-C, so that children are stopped
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

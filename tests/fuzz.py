@@ -32,7 +32,7 @@ def frontmatter(data):
 
 def passages(data):
     body = as_text(data)
-    pages = list(m.Analyser(STEMMER).pages(m.parse_note("a.md", "")[0], body, 1))
+    pages = list(m.Analyser(STEMMER).pages(m.cut_pages(m.parse_note("a.md", "")[0], body, 1)))
     assert "".join(page.text for page in pages) == body
     for page in pages:
         pieces = [m.span_text(page, span.start, span.stop) for span in m.cut_passages(page)]
@@ -42,9 +42,9 @@ def passages(data):
 
 def query(data):
     text, tables = as_text(data), m.Tables(STEMMER)
-    tables.add("a.md", text)
-    tables.add("b.md", "The kestrels nest in C++.")
-    tables.save_spellings()
+    tables.store("a.md", text)
+    tables.store("b.md", "The kestrels nest in C++.")
+    tables.commit()
     plan = m.QueryPlanner(text[len(text) // 2 :][: m.MAX_QUERY_CHARS], tables).plan()
     scorer = m.Scorer(plan, m.find_candidates(tables, plan, None, 8))
     for hit in m.keyword_hits(tables, scorer, None):

@@ -67,6 +67,37 @@ def test_an_updated_index_answers_as_a_fresh_one(steps):
             assert memory.search_here(query, kept) == memory.search_here(query, fresh)
 
 
+INSERTS = ["", "\n", "alpha ", "\n```\n", "\n# Bravo\n", "---\ndescription: alpha\n---\n", filler(300)]
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from([0, 5, 30_000]), st.sampled_from(INSERTS)), max_size=4))
+def test_a_long_note_edited_anywhere_answers_as_a_fresh_one(edits):
+    text = "".join(f"{filler(30)}Marker{number} alpha.\n\n" for number in range(60))
+    with tempfile.TemporaryDirectory() as home:
+        memory, kept = Memory(home), memfs_search.Session({"XDG_CACHE_HOME": f"{home}/kept"})
+        for place, dropped, inserted in [(0, 0, ""), *edits]:
+            at = int(place * len(text))
+            text = text[:at] + inserted + text[at + dropped :]
+            memory.write({"a.md": text}).search_here("alpha", kept)
+        fresh = memfs_search.Session({"XDG_CACHE_HOME": f"{home}/fresh"})
+        for query in ("alpha", "bravo", *(f"Marker{number}" for number in range(0, 60, 7))):
+            assert memory.search_here(query, kept) == memory.search_here(query, fresh)
+
+
+def test_an_edit_to_a_long_note_leaves_its_other_pages_alone(memory):
+    text = "".join(f"{filler(30)}Marker{number}.\n\n" for number in range(100))
+    session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
+    memory.write({"a.md": text}).search_here("plant", session)
+    [space] = session.spaces.values()
+    statements = []
+    space.notes.tables.db.set_trace_callback(statements.append)
+    memory.write({"a.md": f"A new first line.\n{text}A kestrel.\n"})
+    [result] = memory.search_here("kestrel", session)["results"]
+    assert result["line"] == text.count("\n") + 2
+    assert sum(statement.startswith("INSERT INTO pages") for statement in statements) == 2
+
+
 def replace_keeping_times(index):
     before = index.stat()
     index.write_bytes(index.read_bytes().replace(b"alpha", b"omega"))

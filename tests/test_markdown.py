@@ -3,7 +3,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memfs_search import SENTENCE_CHARS, cut_pages, split_frontmatter
+from memfs_search import SENTENCE_CHARS, cut_pages, parse_note, sentences_of, split_frontmatter
 from support import filler, note
 
 
@@ -81,7 +81,8 @@ def test_the_parser_never_raises(text):
 @settings(max_examples=400)
 @given(st.text() | MARKDOWN)
 def test_sentences_add_up_to_the_body(body):
-    sentences = [sentence for _, page in cut_pages(body) for sentence in page]
+    drafts = cut_pages(parse_note("a.md", "")[0], body, 1)
+    sentences = [sentence for draft in drafts for sentence in sentences_of(draft)[1]]
     assert "".join(sentences) == body
     assert all(0 < len(sentence) <= SENTENCE_CHARS for sentence in sentences)
 
