@@ -5,35 +5,47 @@
 # ///
 """Search a Letta Code agent's memory: a folder of markdown notes, usually a git repository.
 
-    argv | JSON | MCP | Letta -> Request -> Memory -> Pages -> Index -> Hits -> Report -> JSON | text
+    argv | JSON | MCP | Letta -> Request -> Memory -> Notes -> Index -> Hits -> Report -> JSON | text
 
 The files are the truth. The index is a cache that every search first checks against them.
 Each section uses only those above it; a pure one does no I/O.
 
-     1 Limits and weights              every bound, and every number that ranking uses
-     2 Records and the error           what flows between the sections
-     3 Finding the memory              whose memory, and where its cache goes
-     4 Frontmatter (pure)              the YAML that agents write
-     5 Markdown (pure)                 sentences, passages, headings, dates, links
-     6 Words                           text to terms, the same for notes and queries
-     7 Reading files                   the walk, and why a file is left out
-     8 Index tables                    what SQLite and FTS5 store and answer
-     9 Keeping the index fresh         stamps, the lock and the seal
-    10 Query                           words to weighted terms; prefixes and typos
-    11 Ranking (pure)                  BM25, closeness, links, fusion with vectors
-    12 Snippets (pure)                 the sentences that answer
-    13 Child processes                 time limits and cancelling
-    14 QMD                             passages to a private vector index, and back
-    15 Git                             running it safely; dates of files
-    16 History                         text that commits removed
-    17 Sync                            status, diff, and resolve: the only writer
-    18 Arguments (pure)                one table for the schema, the options and the checks
-    19 Search commands                 search and history, from request to report
-    20 Status, upkeep and the session  the other commands; what is kept between calls
-    21 Output (pure)                   JSON, text, and the budget
-    22 Server: MCP and Letta           JSON-RPC on standard input and output
-    23 Letta bridge                    the JavaScript that --install writes
-    24 Command line                    argparse, the terminal, main
+     1 Limits and weights          the bounds that users meet, and the numbers that ranking uses
+     2 Records and the error       what flows between the sections
+     3 Text (pure)                 bytes, patterns, and printing safely
+     4 Finding the memory          whose memory: never a guess
+     5 Paths and private files     where the cache goes; which paths are notes, and core
+     6 Frontmatter (pure)          the YAML that agents write
+     7 Markdown (pure)             a body to blocks, pages, sentences and passages
+     8 Notes (pure)                a file's dates, fields and links
+     9 Words (pure)                folding and splitting, the same for notes and queries
+    10 Terms                       stemming; drafts to pages
+    11 Reading files               the walk, and why a file is left out
+    12 Index tables                what SQLite and FTS5 store and answer
+    13 Keeping the index fresh     stamps, the lock and the seal
+    14 Query                       words to weighted terms; prefixes and typos
+    15 Ranking (pure)              BM25, closeness, links, fusion with vectors
+    16 Snippets (pure)             the sentences that answer
+    17 Child processes             time limits and cancelling
+    18 QMD's model and index       a private vector index, and the only download
+    19 Vector search               passages to QMD, and its answers back to hits
+    20 Git                         running it safely; dates of files
+    21 History                     text that commits removed
+    22 Comparing with the remote   sync status and diff
+    23 Resolving conflicts         the only code that changes memory
+    24 Arguments (pure)            one table for the schema, the options and the checks
+    25 Filters (pure)              path, exclude, where, since and until
+    26 Search commands             search and history, from request to report
+    27 Status and upkeep           status, reindex and QMD set-up
+    28 The session                 what is kept between calls
+    29 Output (pure)               a report as JSON or text
+    30 The budget (pure)           a report cut to max_chars
+    31 MCP server                  JSON-RPC on standard input and output
+    32 Letta bridge                the JavaScript that --install writes
+    33 Options (pure)              argparse
+    34 Serving Letta               the bridge's calls and the slash command
+    35 The terminal                colour, progress, and which stream gets what
+    36 Main                        argv to an action and an exit status
 
 A script is compiled on every run, so modules that a plain search does not need are imported where used.
 """
@@ -47,7 +59,6 @@ if __name__ == "__main__":
 
 import argparse
 import fcntl
-import itertools
 import json
 import math
 import os
@@ -61,10 +72,11 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import accumulate, chain, filterfalse, groupby, islice, takewhile
+from itertools import count as count_from
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
@@ -74,7 +86,8 @@ if TYPE_CHECKING:
 
 # ==== 1. Limits and weights ===========================================================================================
 
-VERSION = "1.0.0"
+TOOL_NAME, VERSION = "memfs_search", "1.0.0"
+IDENTITY = {"name": TOOL_NAME, "version": VERSION}  # as an MCP server, and as QMD's client
 INDEX_FORMAT = 2  # Raise it when the tables or the analysis of text change.
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -163,7 +176,6 @@ VECTOR_RANK_OFFSET = 5  # The bonus has halved by this rank.
 
 Json = dict[str, Any]
 Env = Mapping[str, str]
-Progress = Callable[[str], None]
 T = TypeVar("T")
 
 
@@ -283,6 +295,13 @@ class Hit(NamedTuple):
     passage: range = range(0)  # the sentences that QMD matched
 
 
+# ==== 3. Text (pure) ==================================================================================================
+
+# Patterns are strings, compiled on first use: most runs need few of them. A look-up here is quicker than `re`'s.
+regex: Callable[[str], re.Pattern[str]] = lru_cache(re.compile)
+UNSAFE = "[\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
 def decode(data: bytes) -> str:
     """A file name or git's output as text; `encode` gives the same bytes back."""
     return data.decode("utf-8", "surrogateescape")
@@ -297,21 +316,21 @@ def digest_of(data: bytes) -> str:
     return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
 
 
-# Patterns are strings, compiled on first use: most runs need few of them. This is `re`'s cache, only quicker.
-regex: Callable[[str], re.Pattern[str]] = lru_cache(re.compile)
-UNSAFE = "[\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-
-
 def printable(text: str) -> str:
     """One line that cannot drive a terminal: controls, direction overrides and stray bytes are spelled out."""
     return text if text.isprintable() else re.sub(UNSAFE, lambda char: ascii(char[0])[1:-1], text)
+
+
+def fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "\n".join([fence, *map(printable, text.removesuffix("\n").split("\n")), fence])
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-# ==== 3. Finding the memory ===========================================================================================
+# ==== 4. Finding the memory ===========================================================================================
 
 
 class NoMemoryError(MemfsError):
@@ -420,6 +439,9 @@ def host_memory(env: Env, context: Json) -> Memory:
     raise NoMemoryError("Letta Code named no agent and no memory.", fix="Select an agent, or update Letta Code.")
 
 
+# ==== 5. Paths and private files ======================================================================================
+
+
 def outside_cache_dir(root: str, env: Env) -> str:
     name = digest_of(os.fsencode(os.path.realpath(root)))
     return os.path.join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search", name)
@@ -476,7 +498,7 @@ def is_core(path: str, root_layout: bool) -> bool:
     return is_note_name(path) and ("/" not in path if root_layout else path.startswith("system/"))
 
 
-# ==== 4. Frontmatter (pure) ===========================================================================================
+# ==== 6. Frontmatter (pure) ===========================================================================================
 
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
 YAML_KEY = r"""("[^"]{1,80}"|'[^']{1,80}'|[\w$@][\w./-]{0,80}(?: [\w./-]{1,40}){0,3}) ?:(?:[ \t]+|$)"""
@@ -512,7 +534,7 @@ def fold_lines(lines: Sequence[str], quoted: bool = False) -> str:
         elif previous and (line[0] in " \t" or previous[0] in " \t"):
             pieces.append("\n" * (blanks + 1))
         else:
-            pieces.append("\n" * blanks or " " * bool(previous))
+            pieces.append("\n" * blanks or (" " if previous else ""))
         pieces.append(line)
         previous, blanks = line, 0
     return "".join(pieces)
@@ -524,7 +546,7 @@ def parse_block_scalar(header: str, lines: list[str], key_indent: int) -> str:
     lines = [line[indent:] for line in lines]
     literal = "".join(line + "\n" for line in lines)
     content = literal.rstrip("\n")
-    ending = literal[len(content) :] if "+" in header else "\n" * ("-" not in header and bool(content))
+    ending = literal[len(content) :] if "+" in header else "\n" if content and "-" not in header else ""
     return (content if header[0] == "|" else fold_lines(lines)) + ending
 
 
@@ -602,7 +624,7 @@ def split_frontmatter(text: str) -> tuple[dict[str, list[str]], int]:
     return {}, 0
 
 
-# ==== 5. Markdown (pure) ==============================================================================================
+# ==== 7. Markdown (pure) ==============================================================================================
 
 BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+))(.*)"
 SENTENCE_END = (
@@ -611,16 +633,7 @@ SENTENCE_END = (
     r"|(?<=[。！？।])\n*)"
 )
 LINE_END = r"\n+"
-LINK = r"\]\(<?([^()\[\]<>#\n]{1,300})|\[\[([^\[\]|#\n]{1,300})"
 HEADING, CODE, PROSE = "h", "c", "p"
-
-MONTHS = "january february march april may june july august september october november december".split()
-NUMERIC_DATE = r"(?<!\d)(?:((?:19|20)\d\d)([-_./ ]?)(\d\d?)\2(\d\d?)|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
-SHORT_MONTH = "jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
-SPOKEN_DATE = (
-    rf"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{{0,2}}(?:of )?)?({SHORT_MONTH})"
-    r"([a-z]*)(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
-)
 
 
 def cut_blocks(body: str) -> Iterator[tuple[str, str]]:
@@ -656,6 +669,10 @@ def clean_cut(text: str, start: int, limit: int) -> int:
         if cut == whole_characters and (is_modifier or "\u200d" in before + after or is_mark(after)):
             whole_characters -= 1
     return whole_characters if whole_characters > start else limit
+
+
+def shortened(text: str, size: int) -> str:
+    return text if len(text) <= size else text[: clean_cut(text, 0, size - 1)].rstrip() + "…" if size > 1 else ""
 
 
 def is_mark(char: str) -> bool:
@@ -743,12 +760,25 @@ def cut_passages(page: Page) -> Iterator[range]:
     yield range(start, len(page.kinds))
 
 
+# ==== 8. Notes (pure) =================================================================================================
+
+LINK = r"\]\(<?([^()\[\]<>#\n]{1,300})|\[\[([^\[\]|#\n]{1,300})"
+MONTHS = "january february march april may june july august september october november december".split()
+NUMERIC_DATE = r"(?<!\d)(?:((?:19|20)\d\d)([-_./ ]?)(\d\d?)\2(\d\d?)|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
+SHORT_MONTH = "jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
+SPOKEN_DATE = (
+    rf"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{{0,2}}(?:of )?)?({SHORT_MONTH})"
+    r"([a-z]*)(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
+)
+
+
 def find_dates(text: str) -> list[str]:
     """Every date in `text` as ISO, "x" standing for a missing year. 03/04/2026 gives both of its readings."""
-    found: list[tuple[str, int, int]] = []
     if not regex(r"\d").search(text):
         return []
-    text = regex(r"[年月년월] ?").sub("-", text) if not text.isascii() else text
+    if not text.isascii():
+        text = regex(r"[年月년월] ?").sub("-", text)
+    found: list[tuple[str, int, int]] = []
     for date in regex(NUMERIC_DATE).finditer(text):
         year, separator, month, day, first, _, second, last_year = date.groups()
         if last_year:
@@ -768,16 +798,21 @@ def is_whole_date(date: str) -> bool:
     return len(date) == len("2026-03-14")
 
 
+def month_of(date: str) -> str:
+    return date.rpartition("-")[0]
+
+
 def caseless(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
 
 
 def fact(key: str, value: str) -> str:
-    """A field in the form that `where` looks for. That of metadata.type holds that of type."""
+    """A field between control characters, so that `where` is a substring test. metadata.type also matches as type."""
     return "\1" + caseless(key.strip()).replace(".", "\1") + "\2" + caseless(value.strip()) + "\3"
 
 
 def has_field(facts: str, key: str) -> bool:
+    """At the top level, not nested."""
     return f"\3\1{key}\2" in f"\3{facts}"
 
 
@@ -787,6 +822,13 @@ def fact_values(facts: str) -> str:
 
 def facts_of(note: Note) -> str:
     return "".join([fact(key, value) for key, values in note.fields.items() for value in values])
+
+
+def link_targets(text: str) -> list[str]:
+    if "](" not in text and "[[" not in text:
+        return []
+    targets = ((inline.partition(' "')[0] or wiki).strip() for inline, wiki in regex(LINK).findall(text))
+    return [target.replace("%20", " ") for target in targets if target and "://" not in target]
 
 
 def is_list_of_links(path: str, body: str) -> bool:
@@ -805,20 +847,11 @@ def parse_note(path: str, text: str) -> tuple[Note, int]:
     whole = [[date for date in dates if is_whole_date(date)] for dates in readings]
     dates, day = sum(readings, []), next((days[0] for days in whole if len(days) == 1), "")
     is_index = "[" in text and is_list_of_links(path, text[body_start : body_start + PAGE_CHARS])
-    conflict = "<<<<<<<" in text and bool(
-        regex(r"(?m)^<{7}(?: |$)").search(text) and regex(r"(?m)^>{7}(?: |$)").search(text)
-    )
+    conflict = "<<<<<<<" in text and all(regex(f"(?m)^{mark}{{7}}(?: |$)").search(text) for mark in "<>")
     return Note(path, fields, ", ".join(fields.get("description", ())), dates, day, is_index, conflict), body_start
 
 
-def link_targets(text: str) -> list[str]:
-    if "](" not in text and "[[" not in text:
-        return []
-    targets = ((inline.partition(' "')[0] or wiki).strip() for inline, wiki in regex(LINK).findall(text))
-    return [target.replace("%20", " ") for target in targets if target and "://" not in target]
-
-
-# ==== 6. Words ========================================================================================================
+# ==== 9. Words (pure) =================================================================================================
 
 STOP_WORDS = frozenset(
     """a about after again all also am an and any are arent as at be because been before being between both but by can
@@ -832,19 +865,6 @@ EVERYWHERE = frozenset("a and for i in is it of on that the to with".split())  #
 # How people ask, rather than what they ask about.
 FILLER_WORDS = frozenset(
     "anything know kind mention please recall remember said say something tell thing things".split()
-)
-IRREGULAR_FORMS = dict(
-    pair.split(":")
-    for pair in """ate:eat eaten:eat became:become began:begin begun:begin bought:buy broke:break broken:break
-    brought:bring built:build came:come caught:catch children:child chose:choose chosen:choose drank:drink drew:draw
-    drawn:draw drove:drive driven:drive fed:feed feet:foot felt:feel flew:fly flown:fly forgot:forget forgotten:forget
-    fought:fight found:find froze:freeze frozen:freeze gave:give given:give goes:go gone:go went:go got:get gotten:get
-    grew:grow grown:grow heard:hear held:hold hid:hide hidden:hide kept:keep knew:know known:know knives:knife lost:lose
-    made:make meant:mean men:man met:meet mice:mouse paid:pay people:person ran:run rode:ride said:say sang:sing
-    sung:sing sat:sit saw:see seen:see sent:send slept:sleep sold:sell spent:spend spoke:speak spoken:speak stole:steal
-    stolen:steal stood:stand swam:swim taught:teach teeth:tooth thought:think threw:throw thrown:throw told:tell
-    took:take taken:take understood:understand wives:wife woke:wake women:woman won:win wore:wear worn:wear
-    wrote:write written:write""".split()
 )
 
 # Scripts written without spaces, and how many of their characters in a row are about one word.
@@ -876,7 +896,6 @@ COLOUR_CODE = r"\x1b\[[\d;]{0,40}[A-Za-z]"  # as in pasted logs
 GROUPED_NUMBER = r"\b\d{1,3}(?:,\d{3}){1,5}\b"
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
 WRAPPING = "\"'`*_,;:!?()[]{}<>|"
-BREAK, ASIDE = "\0", "\1"  # Markers for analysing many sentences in one pass; no term holds either.
 
 
 def gram_size(char: str) -> int:
@@ -956,6 +975,60 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     return words, extras
 
 
+def words_of(text: str) -> list[str]:
+    return [word for chunk in text.split() for word in split_chunk(chunk)[0]]
+
+
+def holds_word(text: str, word: str) -> bool:
+    around = text.split(word)
+    return any(not (before[-1:].isalnum() or after[:1].isalnum()) for before, after in zip(around, around[1:]))
+
+
+def within_edits(first: str, second: str, edits: int) -> bool:
+    """Whether so many insertions, deletions, changes or swaps of neighbours turn one word into the other."""
+    if first == second or not edits or abs(len(first) - len(second)) > edits:
+        return first == second
+    while first and first[:1] == second[:1]:
+        first, second = first[1:], second[1:]
+    rests = [(first[1:], second), (first, second[1:]), (first[1:], second[1:])]
+    if first[:2] == second[1::-1]:
+        rests.append((first[2:], second[2:]))
+    return any(within_edits(*rest, edits - 1) for rest in rests)
+
+
+# ==== 10. Terms =======================================================================================================
+
+BREAK, ASIDE = "\0", "\1"  # Markers for analysing many sentences in one pass; no term holds either.
+IRREGULAR_FORMS = dict(
+    pair.split(":")
+    for pair in """ate:eat eaten:eat became:become began:begin begun:begin bought:buy broke:break broken:break
+    brought:bring built:build came:come caught:catch children:child chose:choose chosen:choose drank:drink drew:draw
+    drawn:draw drove:drive driven:drive fed:feed feet:foot felt:feel flew:fly flown:fly forgot:forget forgotten:forget
+    fought:fight found:find froze:freeze frozen:freeze gave:give given:give goes:go gone:go went:go got:get gotten:get
+    grew:grow grown:grow heard:hear held:hold hid:hide hidden:hide kept:keep knew:know known:know knives:knife lost:lose
+    made:make meant:mean men:man met:meet mice:mouse paid:pay people:person ran:run rode:ride said:say sang:sing
+    sung:sing sat:sit saw:see seen:see sent:send slept:sleep sold:sell spent:spend spoke:speak spoken:speak stole:steal
+    stolen:steal stood:stand swam:swim taught:teach teeth:tooth thought:think threw:throw thrown:throw told:tell
+    took:take taken:take understood:understand wives:wife woke:wake women:woman won:win wore:wear worn:wear
+    wrote:write written:write""".split()
+)
+
+
+def date_terms(date: str) -> list[str]:
+    """What a dated note can be asked for by: its day, its month, and its day in any year."""
+    return [date, month_of(date), f"x{date[4:]}"] if is_whole_date(date) else [date]
+
+
+def about_sentences(note: Note, title: str) -> list[str]:
+    """What says what a note is about. Frontmatter keys do not."""
+    name = note.path.rpartition(".")[0] if is_note_name(note.path) else note.path
+    parts = [name, title, *(value for values in note.fields.values() for value in values)]
+    for date in note.dates:
+        _, month, *day = date.split("-")
+        parts += [*date_terms(date), MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)]
+    return cut_sentences("\n".join(parts).replace(BREAK, " "), LINE_END)
+
+
 class Stemmer:
     """FTS5's Porter stemmer, which can only be reached by indexing words and reading the index."""
 
@@ -986,7 +1059,7 @@ class Stemmer:
 
 
 class Analyser:
-    """Turns text into terms. Each distinct chunk is analysed once, which is what makes indexing quick."""
+    """Turns text into terms. Each distinct chunk, or run of non-spaces, is analysed once: that makes indexing quick."""
 
     def __init__(self, stemmer: Stemmer) -> None:
         self.stemmer = stemmer
@@ -994,7 +1067,7 @@ class Analyser:
 
     def forget(self) -> None:
         self.stems: dict[str, str] = {}
-        self.numbers = defaultdict[str, int](itertools.count(1).__next__, {BREAK: 0})  # of chunks, as they are met
+        self.numbers = defaultdict[str, int](count_from(1).__next__, {BREAK: 0})  # of chunks, as they are met
         self.terms = [f"{BREAK}{ASIDE}{BREAK}{ASIDE}"]  # by number: a chunk's words, then any extras between ASIDEs
 
     def number(self, sentences: Sequence[str]) -> list[int]:
@@ -1006,7 +1079,7 @@ class Analyser:
         self.stems |= self.stemmer.stems(set(chain(*chain(*new))).difference(self.stems))
         stem = self.stems.get
         for words, extras in reversed(new):
-            if len(words) == 1 and not extras:
+            if len(words) == 1 and not extras:  # nearly all
                 self.terms.append(stem(words[0], words[0]) + " ")
             else:
                 terms = " ".join([*map(stem, words, words), ""])
@@ -1039,39 +1112,7 @@ class Analyser:
             yield Page(draft.first_line, draft.heading, text, kinds, cuts, about_terms, terms, term_cuts)
 
 
-def date_terms(date: str) -> list[str]:
-    """What a dated note can be asked for by: its day, its month, and its day in any year."""
-    return [date, date[:7], f"x{date[4:]}"] if is_whole_date(date) else [date]
-
-
-def about_sentences(note: Note, title: str) -> list[str]:
-    """What says what a note is about. Frontmatter keys do not."""
-    name = note.path.rpartition(".")[0] if is_note_name(note.path) else note.path
-    parts = [name, title, *(value for values in note.fields.values() for value in values)]
-    for date in note.dates:
-        _, month, *day = date.split("-")
-        parts += [*date_terms(date), MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)]
-    return cut_sentences("\n".join(parts).replace(BREAK, " "), LINE_END)
-
-
-def holds_word(text: str, word: str) -> bool:
-    around = text.split(word)
-    return any(not (before[-1:].isalnum() or after[:1].isalnum()) for before, after in zip(around, around[1:]))
-
-
-def within_edits(first: str, second: str, edits: int) -> bool:
-    """Whether so many insertions, deletions, changes or swaps of neighbours turn one word into the other."""
-    if first == second or not edits or abs(len(first) - len(second)) > edits:
-        return first == second
-    while first and first[:1] == second[:1]:
-        first, second = first[1:], second[1:]
-    rests = [(first[1:], second), (first, second[1:]), (first[1:], second[1:])]
-    if first[:2] == second[1::-1]:
-        rests.append((first[2:], second[2:]))
-    return any(within_edits(*rest, edits - 1) for rest in rests)
-
-
-# ==== 7. Reading files ================================================================================================
+# ==== 11. Reading files ===============================================================================================
 
 # No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
 stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
@@ -1143,12 +1184,8 @@ def walk(root: bytes, assets: bool, skipped: dict[str, str]) -> Iterator[tuple[b
 
 def read_note(path: bytes) -> bytes | None:
     """None if it is too large. The flags hold even if a link or a FIFO has just taken the file's place."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        size = os.fstat(descriptor).st_size
-        return os.read(descriptor, size) if size <= MAX_FILE_BYTES else None
-    finally:
-        os.close(descriptor)
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+        return file.read() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else None
 
 
 def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
@@ -1165,11 +1202,12 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
     return text, "holds bytes that are not UTF-8; save it as UTF-8" if damaged else ""
 
 
-# ==== 8. Index tables =================================================================================================
+# ==== 12. Index tables ================================================================================================
 
 MAX_REMEMBERED_CHUNKS = 100_000
 PAGES_AT_ONCE = 64
 SPELLINGS_AT_ONCE = 50  # A statement for each word is slower, and a very long one is slow to prepare.
+LAYOUT_BITS = {False: 1, True: 2}  # `core_in` has one for each layout, since that can change without the note
 SCHEMA = """
     CREATE TABLE folders (path BLOB PRIMARY KEY, signature) WITHOUT ROWID;
     CREATE TABLE notes (
@@ -1221,7 +1259,7 @@ class Tables:
     def store(self, path: str, text: str | None, problem: str = "", old_id: int | None = None) -> int:
         """Add a file, or replace the one at `old_id`, and return its id. It can be found after `commit`."""
         note, body_start = parse_note(path, text or "")
-        core_in = is_core(path, False) + 2 * is_core(path, True)  # a bit for each layout, which can change at any time
+        core_in = sum([bit for root_layout, bit in LAYOUT_BITS.items() if is_core(path, root_layout)])
         names = (old_id, encode(path), encode(path[: path.rfind("/") + 1]), link_name(path))
         traits = (core_in, note.day, note.is_index, note.conflict, note.description, facts_of(note))
         sql = "INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
@@ -1287,6 +1325,9 @@ class Tables:
     def note_count(self) -> int:
         return int(self.value("SELECT count(*) FROM notes WHERE NOT skipped"))
 
+    def page_count(self) -> int:
+        return int(self.value("SELECT count(*) FROM fts_docsize"))  # far smaller than `pages`
+
     def count(self, needle: str) -> int:
         """How many pages hold a term or phrase."""
         return int(self.value("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_literal(needle)))
@@ -1307,8 +1348,8 @@ class Tables:
         sql = f"""SELECT fts.rowid, -bm25(fts, ?) * (CASE WHEN core_in & ? THEN ? ELSE 1 END) AS score
             FROM fts CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ? {among}
             ORDER BY score DESC, day DESC, path, fts.rowid LIMIT ? OFFSET ?"""
+        weights = (PROPOSAL_ABOUT_WEIGHT, LAYOUT_BITS[self.root_layout], CORE_BOOST)
         for window in ((expected, 0), (-1, expected)):  # Sorting all matches is slower, and seldom needed.
-            weights = (PROPOSAL_ABOUT_WEIGHT, 1 + self.root_layout, CORE_BOOST)
             yield from (rows := self.db.execute(sql, (*weights, match, *window)).fetchall())
             if len(rows) < expected:
                 return
@@ -1321,7 +1362,7 @@ class Tables:
         ).fetchone()
         cuts, term_cuts = memoryview(cuts).cast("I"), memoryview(term_cuts).cast("I")
         page = Page(line, heading, text, kinds, cuts, about, terms, term_cuts)
-        return Candidate._make((page_id, decode(path), bool(core_in & (1 + self.root_layout)), *note, page))
+        return Candidate._make((page_id, decode(path), bool(core_in & LAYOUT_BITS[self.root_layout]), *note, page))
 
     def linked(self, source: str, target: str) -> int | None:
         """The note that a link leads to: from its own folder, else from the root, else by a name that only one has."""
@@ -1340,7 +1381,7 @@ class Tables:
         return [row[0] for row in self.db.execute(sql, (word[:2], word[-3:], word, edits))]
 
 
-# ==== 9. Keeping the index fresh ======================================================================================
+# ==== 13. Keeping the index fresh =====================================================================================
 
 
 @contextmanager
@@ -1372,7 +1413,7 @@ class Index:
     was cut short, overwritten, restored, half written or made by another version, and is rebuilt without being read.
     """
 
-    def __init__(self, root: str, file: str, assets: bool, stemmer: Stemmer, progress: Progress) -> None:
+    def __init__(self, root: str, file: str, assets: bool, stemmer: Stemmer, progress: Callable[[], None]) -> None:
         self.root, self.file, self.assets, self.stemmer, self.progress = root, file, assets, stemmer, progress
         self.tables: Tables | None = None
         self.seal = b""  # of the file as we left it; empty while the tables are in memory
@@ -1381,7 +1422,7 @@ class Index:
         self.disk_problem, self.disk_retry_at = "", 0.0
 
     def use(self, job: Callable[[Tables], T]) -> T:
-        """Run `job` on tables that match the files as they are now."""
+        """Run `job` on tables that match the files as they are now: on disk, at the second try, or else in memory."""
         for _ in range(2 if time.monotonic() >= self.disk_retry_at else 0):
             try:
                 return self.use_disk(job)
@@ -1488,6 +1529,7 @@ class Index:
         return settled
 
     def update_file(self, tables: Tables, path: bytes, note_id: int | None, old_digest: str, stamp: int | None) -> bool:
+        """Whether its stamp was kept. Without one, the file is read again by the next search."""
         name = decode(path)
         try:
             data = read_note(os.fsencode(self.root) + b"/" + path)
@@ -1499,7 +1541,7 @@ class Index:
             if isinstance(error, FileNotFoundError):
                 problem = ""  # deleted since it was listed
         if digest != old_digest:
-            self.progress(name)
+            self.progress()
             self.write(tables)
             note_id = tables.store(name, text, problem, note_id)
         elif stamp is None:
@@ -1515,7 +1557,7 @@ class Index:
         return [{"path": path, "cause": cause, "skipped": skipped} for path, cause, skipped in sorted(found)]
 
 
-# ==== 10. Query =======================================================================================================
+# ==== 14. Query =======================================================================================================
 
 QUOTE_MARKS = '"“”„«»「」'
 VOWEL_ENDINGS = "аеиоуыьэюя"  # Russian inflects by them, and Porter knows only English.
@@ -1554,20 +1596,26 @@ def unspaced_wishes(run: list[str]) -> Iterator[Wish]:
                 yield from (Wish((char,), PART_WEIGHT) for char in chars)
 
 
+def word_wishes(word: str, keep_stop_words: bool) -> Iterator[Wish]:
+    if keep_stop_words or not (word in STOP_WORDS or word in FILLER_WORDS):
+        yield Wish((word,), is_word=True)
+    elif word in FILLER_WORDS:
+        yield Wish((word,), FILLER_WEIGHT, False)
+
+
 def chunk_wishes(chunk: str, keep_stop_words: bool) -> Iterator[Wish]:
     words, extras = split_chunk(chunk)
+    # The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket.
     is_ticket = len(words) == 2 and words[1].isdigit() and len(words[1]) > 2
     for unspaced, group in groupby(words, lambda word: gram_size(word[0]) > 0):
-        yield from unspaced_wishes(list(group)) if unspaced else ()
-        for word in () if unspaced else group:
-            if extras and len(words) > 1:
-                # The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket.
-                is_generic = len(word) < 3 if word.isdigit() else is_ticket
-                yield from [Wish((word,), PART_WEIGHT, not is_generic)] * (word not in STOP_WORDS)
-            elif keep_stop_words or extras or not (word in STOP_WORDS or word in FILLER_WORDS):
-                yield Wish((word,), is_word=True)
-            elif word in FILLER_WORDS:
-                yield Wish((word,), FILLER_WEIGHT, False)
+        if unspaced:
+            yield from unspaced_wishes(list(group))
+            continue
+        for word in group:
+            if not extras or len(words) == 1:
+                yield from word_wishes(word, keep_stop_words or bool(extras))
+            elif word not in STOP_WORDS:
+                yield Wish((word,), PART_WEIGHT, admits=len(word) > 2 if word.isdigit() else not is_ticket)
     if extras:
         parts = [part for extra in extras if "^" in extra for part in extra.split("^")]
         yield from (Wish((part,), PART_WEIGHT, len(parts) > 2) for part in parts if part not in STOP_WORDS)
@@ -1613,7 +1661,7 @@ class QueryPlanner:
         chunks = self.analyser.number([self.text])
         self.analyser.learn()
         self.is_short, self.is_pasted = len(chunks) <= SHORT_QUERY_WORDS, len(chunks) > PASTED_QUERY_WORDS
-        self.total = tables.value("SELECT count(*) FROM fts_docsize")
+        self.total = tables.page_count()
         self.terms: dict[str, Term] = {}
         self.corrections: dict[str, str] = {}
 
@@ -1636,7 +1684,8 @@ class QueryPlanner:
         is_hash = len(word) > 6 and not word.isdigit() and not word.strip("0123456789abcdef")
         prefix = word.rstrip(VOWEL_ENDINGS)
         if len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
-            count += self.add(f" {prefix}", PREFIX_WEIGHT if count else 1, above=count * (needle == f" {word} "))
+            itself = count if needle == f" {word} " else 0  # A prefix that finds nothing more would count twice.
+            count += self.add(f" {prefix}", PREFIX_WEIGHT if count else 1, above=itself)
         may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha() and not self.is_pasted
         if count or not may_be_typo or (self.also_known and self.also_known.count(needle)):
             return bool(count)
@@ -1657,15 +1706,22 @@ class QueryPlanner:
                 yield Term(self.needle(pair), share, needs=sum(set(pair_bits)))
         yield from (Term(f" {word} ", STOP_WEIGHT) for word in words if word in STOP_WORDS and word not in EVERYWHERE)
 
-    def plan(self) -> Query:
+    def grant_all(self) -> list[str]:
+        """Add the query's words and dates, and return the chunks that occur nowhere."""
         unknown = []
         for chunk, wishes in parse_wishes(self.text).items():
             found = [self.grant(wish) and wish.share > PART_WEIGHT for wish in dict.fromkeys(wishes)]
             if any(wish.admits for wish in wishes) and not any(found):
                 unknown.append(chunk.strip(WRAPPING + QUOTE_MARKS + "？。").rstrip("."))
         for date in find_dates(self.text):
-            if [self.add(f" {term} ", DATE_WEIGHT) for term in date_terms(date)[:2]][0]:
+            if self.add(f" {date} ", DATE_WEIGHT):
                 unknown = [chunk for chunk in unknown if not re.match(rf"\d|(?i:{SHORT_MONTH})", chunk)]
+            if is_whole_date(date):
+                self.add(f" {month_of(date)} ", DATE_WEIGHT)
+        return unknown
+
+    def plan(self) -> Query:
+        unknown = self.grant_all()
         in_quotes = self.text.translate(dict.fromkeys(map(ord, QUOTE_MARKS), '"')).split('"')[1:-1:2]
         quoted = [self.needle(words) for words in map(words_of, in_quotes[:MAX_QUERY_TERMS]) if words]
         for needle in quoted:
@@ -1680,10 +1736,6 @@ class QueryPlanner:
         return Query(terms, hints[:MAX_QUERY_TERMS], quoted, [*filter(None, typed)], unknown, warnings)
 
 
-def words_of(text: str) -> list[str]:
-    return [word for chunk in text.split() for word in split_chunk(chunk)[0]]
-
-
 def fts_queries(query: Query) -> list[str]:
     """What to ask FTS5 for candidates, the strictest first."""
     admitting = " OR ".join(fts_literal(term.needle) for term in query.terms if term.admits)
@@ -1693,7 +1745,7 @@ def fts_queries(query: Query) -> list[str]:
     return list(filter(None, dict.fromkeys([" AND ".join(quoted), " OR ".join(quoted), broad])))
 
 
-# ==== 11. Ranking (pure) ==============================================================================================
+# ==== 15. Ranking (pure) ==============================================================================================
 
 
 class MaskWeights(dict[int, float]):
@@ -1735,10 +1787,11 @@ def term_weights(query: Query, sample: Sequence[Hit]) -> MaskWeights:
     for place, hint in enumerate(query.hints, len(weights)):
         count = sum([mask >> place & 1 for mask in found])
         weights.append(hint.weight * rarity(count, PHRASE_SAMPLE if hint.needs else len(sample)) if count else 0.0)
-        stop_words += [place] * (not hint.needs)
-    spent = sum(weights[place] for place in stop_words)
-    for place in stop_words if spent > budget else ():
-        weights[place] *= budget / spent
+        if not hint.needs:
+            stop_words.append(place)
+    if (spent := sum(weights[place] for place in stop_words)) > budget:
+        for place in stop_words:
+            weights[place] *= budget / spent
     return MaskWeights({1 << place: weight for place, weight in enumerate(weights)})
 
 
@@ -1787,9 +1840,10 @@ class Scorer:
         page = hit.candidate.page
         links = dict.fromkeys(link_targets(page.text), 0.0)
         best = max(map(self.weights.__getitem__, hit.masks.values()), default=0)
-        for sentence, mask in hit.masks.items() if links and best else ():
-            for target in link_targets(span_text(page, sentence, sentence + 1)):
-                links[target] = max(links.get(target, 0), self.weights[mask] / best)
+        if links and best:
+            for sentence, mask in hit.masks.items():
+                for target in link_targets(span_text(page, sentence, sentence + 1)):
+                    links[target] = max(links.get(target, 0), self.weights[mask] / best)
         return links
 
     def doubt(self, hit: Hit) -> float:
@@ -1835,10 +1889,11 @@ def fuse(keyword: list[Hit], vector: list[Hit], doubt: float) -> list[Hit]:
     return list(fused.values())
 
 
-# ==== 12. Snippets (pure) =============================================================================================
+# ==== 16. Snippets (pure) =============================================================================================
 
 GAP = "\n…\n"
 CUT_MARK = "[… cut]"
+LINK_LINE = r"[-*] \[(?:\[|[^\]\n]{1,200}\]\()"
 
 
 def carries(page: Page, sentence: int) -> tuple[float, float]:
@@ -1863,7 +1918,7 @@ def sentence_worths(hit: Hit, scorer: Scorer) -> dict[int, float]:
         return dict.fromkeys(hit.passage or [0], 1.0)
     boost = OPENING_BOOST * OPENING_SENTENCES * weights[hit.about_mask & own_terms] / weights[own_terms]
     local = MaskWeights({bit: weights[bit] / count**REPEAT_POWER for bit, count in hit.counts.items()})
-    is_link_line = re.compile(r"[-*] \[(?:\[|[^\]\n]{1,200}\]\()").match
+    is_link_line = regex(LINK_LINE).match
     return {
         at: local[mask]
         * (1 + boost / (OPENING_SENTENCES + at))
@@ -1918,9 +1973,9 @@ def body_around(candidate: Candidate, sentence: int) -> tuple[str, bool]:
     begin = max(0, min(page.cuts[sentence] - room // 3, len(page.text) - room))
     start = bisect_right(page.cuts, begin - 1)
     stop = bisect_right(page.cuts, page.cuts[start] + room) - 1
-    more_follows = stop < len(page.kinds) or len(page.text) >= PAGE_CHARS
-    pieces = [CUT_MARK * bool(start or later_page), span_text(page, start, stop).strip("\n"), CUT_MARK * more_follows]
-    return "\n".join(filter(None, pieces)), True
+    lead = CUT_MARK + "\n" if start or later_page else ""
+    tail = "\n" + CUT_MARK if stop < len(page.kinds) or len(page.text) >= PAGE_CHARS else ""
+    return lead + span_text(page, start, stop).strip("\n") + tail, True
 
 
 def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
@@ -1941,13 +1996,17 @@ def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
     return result | {flag: True for flag, holds in (("cut", is_cut), ("conflict", candidate.conflict)) if holds}
 
 
-# ==== 13. Child processes =============================================================================================
+# ==== 17. Child processes =============================================================================================
 
 
 class Finished(NamedTuple):
     status: int
     output: bytes
     errors: str
+
+
+def timed_out(program: str) -> MemfsError:
+    return MemfsError("timeout", f"{os.path.basename(program)} timed out after {CHILD_SECONDS} seconds.", "Try again.")
 
 
 class Children:
@@ -1985,10 +2044,24 @@ class Children:
                     output, errors = child.communicate(stdin, CHILD_SECONDS)
                     return Finished(child.returncode, output, errors.decode("utf-8", "replace"))
                 if not busy():
-                    cause = f"{os.path.basename(argv[0])} timed out after {CHILD_SECONDS} seconds."
-                    raise MemfsError("timeout", cause, "Try again.")
+                    raise timed_out(argv[0])
         finally:
             self.stop(child)
+
+    @contextmanager
+    def stream(self, argv: Sequence[str], env: Env, cwd: str) -> Iterator[subprocess.Popen[bytes]]:
+        """A program to read from as it runs, for at most CHILD_SECONDS."""
+        from threading import Timer
+
+        child, deadline = self.start(argv, env, cwd), time.monotonic() + CHILD_SECONDS
+        (timer := Timer(CHILD_SECONDS, self.kill, [child])).start()
+        try:
+            yield child
+        finally:
+            timer.cancel()
+            self.stop(child)
+            if time.monotonic() >= deadline:  # What was read is cut short, whatever became of it.
+                raise timed_out(argv[0])
 
     def kill(self, child: subprocess.Popen[bytes]) -> None:
         import signal
@@ -2009,6 +2082,17 @@ class Children:
             self.kill(child)
 
 
+def changing(measure: Callable[[], object]) -> Callable[[], bool]:
+    """A test of whether `measure` has moved since it was last asked."""
+    last = [measure()]
+
+    def moved() -> bool:
+        last.append(measure())
+        return last.pop(0) != last[0]
+
+    return moved
+
+
 def without(env: Env, *prefixes: str) -> dict[str, str]:
     return {name: value for name, value in env.items() if not name.startswith(prefixes)}
 
@@ -2026,34 +2110,11 @@ def own_command(root: str, action: str) -> str:
     return shlex.join(["python3", os.path.abspath(__file__), "--memory-dir", root, action])
 
 
-# ==== 14. QMD =========================================================================================================
+# ==== 18. QMD's model and index =======================================================================================
 
 QMD_DEFAULT_MODEL = "hf:ggml-org/embeddinggemma-300M-GGUF/embeddinggemma-300M-Q8_0.gguf"
-QMD_MAX_HITS = 20
 QMD_BATCH = 1_000  # `qmd update` must leave a short call time to embed something.
-QMD_FEW_PENDING = 64
 QMD_MAX_ORPHANS = 30  # QMD looks at the 60 nearest vectors, live or not, for its 20 hits.
-
-
-class Passage(NamedTuple):
-    page: int  # its number within the note
-    sentences: range
-    document: bytes
-
-
-def passages_of(candidate: Candidate) -> Iterator[tuple[str, Passage]]:
-    """Named by their content: an unchanged passage keeps its vector, and no QMD version rewrites such a name."""
-    import hashlib
-
-    page = candidate.page
-    about = candidate.description[:SENTENCE_CHARS] or re.sub("[-_]", " ", decode(link_name(candidate.path)))
-    for sentences in cut_passages(page):
-        text = span_text(page, sentences.start, sentences.stop).strip()
-        if text or not page.text.strip():
-            title = " ".join(f"{about} {heading_of(page, sentences.stop - 1)}".split())
-            document = f"# {title}\n{text}\n".encode("utf-8", "replace")
-            name = hashlib.sha256(document).hexdigest()[:24] + ".md"
-            yield name, Passage(candidate.page_number, sentences, document)
 
 
 def find_qmd(env: Env) -> str | None:
@@ -2187,15 +2248,72 @@ class QmdStore:
         return True
 
 
-def changing(measure: Callable[[], object]) -> Callable[[], bool]:
-    """A test of whether `measure` has moved since it was last asked."""
-    last = [measure()]
+def download_model(store: QmdStore, model: str, say: Callable[[str], None]) -> None:
+    """Have QMD embed one document with the remote model. `qmd pull` would drop a partial download, and fetch more."""
+    import threading
 
-    def moved() -> bool:
-        last.append(measure())
-        return last.pop(0) != last[0]
+    def downloaded() -> int:
+        with suppress(OSError):
+            return sum(os.stat(file).st_blocks * 512 for file in model_files(store.env, model, ".ipull"))
+        return 0
 
-    return moved
+    def report() -> None:
+        while not done.wait(2):
+            say(f"Downloaded {downloaded() // 10**6:,} MB")
+
+    size = "about 330 MB" if model == QMD_DEFAULT_MODEL else "size unknown; such models are 30 MB to several GB"
+    say(f"Downloading QMD's embedding model {model} ({size}). Ctrl-C stops it; the same command resumes.")
+    store.configure(model)
+    write_file(os.path.join(store.documents, "0.md"), b"memory\n")
+    done = threading.Event()
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        store.run("update")
+        finished = store.run("embed", busy=changing(downloaded))
+        if not model_files(store.env, model):
+            raise store.failure("did not download the model", finished.errors)
+    finally:
+        done.set()
+
+
+def qmd_version(store: QmdStore) -> str:
+    """Its package says so 300 ms sooner than `qmd --version`, which only a version manager's wrapper needs."""
+    package = os.path.join(os.path.dirname(os.path.realpath(store.program())), "..", "package.json")
+    with suppress(ValueError, LookupError, TypeError):
+        if (manifest := json.loads(read_file(package)))["name"] == "@tobilu/qmd":
+            return str(manifest["version"])
+    argv, env, _ = store.command("--version")
+    finished = store.children.run(argv, env, store.root)
+    if finished.status:
+        raise store.failure("does not start", finished.errors)
+    return last_words(decode(finished.output)).removeprefix("qmd ")
+
+
+# ==== 19. Vector search ===============================================================================================
+
+QMD_MAX_HITS = 20
+QMD_FEW_PENDING = 64  # A call waits for so many passages, but not for a backlog that an earlier one began.
+
+
+class Passage(NamedTuple):
+    page: int  # its number within the note
+    sentences: range
+    document: bytes
+
+
+def passages_of(candidate: Candidate) -> Iterator[tuple[str, Passage]]:
+    """Named by their content: an unchanged passage keeps its vector, and no QMD version rewrites such a name."""
+    import hashlib
+
+    page = candidate.page
+    about = candidate.description[:SENTENCE_CHARS] or re.sub("[-_]", " ", decode(link_name(candidate.path)))
+    for sentences in cut_passages(page):
+        text = span_text(page, sentences.start, sentences.stop).strip()
+        if text or not page.text.strip():
+            title = " ".join(f"{about} {heading_of(page, sentences.stop - 1)}".split())
+            document = f"# {title}\n{text}\n".encode("utf-8", "replace")
+            name = hashlib.sha256(document).hexdigest()[:24] + ".md"
+            yield name, Passage(candidate.page_number, sentences, document)
 
 
 class QmdServer:
@@ -2241,10 +2359,8 @@ class QmdServer:
         deadline = time.monotonic() + CHILD_SECONDS
         try:
             if not self.last_id:
-                client = {"name": "memfs_search", "version": VERSION}
-                self.ask(
-                    "initialize", {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}, deadline
-                )
+                hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": IDENTITY}
+                self.ask("initialize", hello, deadline)
                 self.send({"method": "notifications/initialized"})
             arguments = {"searches": [{"type": "vec", "query": text}], "limit": QMD_MAX_HITS, "rerank": False}
             result = self.ask("tools/call", {"name": "query", "arguments": arguments}, deadline)
@@ -2336,7 +2452,8 @@ class Qmd:
                 self.server = QmdServer(self.store)
             # QMD reads a leading hyphen as negation and refuses it.
             text = " ".join(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", query).split())[:1000] or "punctuation"
-            return self.server.nearest(text), [f"{progress} Keyword results cover the rest. {resume}"] * bool(pending)
+            warnings = [f"{progress} Keyword results cover the rest. {resume}"] if pending else []
+            return self.server.nearest(text), warnings
         except OSError as error:
             raise self.store.failure("cannot write its index", str(error)) from None
         except MemfsError:
@@ -2361,48 +2478,7 @@ class Qmd:
         self.server = None
 
 
-def download_model(store: QmdStore, model: str, say: Progress) -> None:
-    """Have QMD embed one document with the remote model. `qmd pull` would drop a partial download, and fetch more."""
-    import threading
-
-    def downloaded() -> int:
-        with suppress(OSError):
-            return sum(os.stat(file).st_blocks * 512 for file in model_files(store.env, model, ".ipull"))
-        return 0
-
-    def report() -> None:
-        while not done.wait(2):
-            say(f"Downloaded {downloaded() // 10**6:,} MB")
-
-    size = "about 330 MB" if model == QMD_DEFAULT_MODEL else "size unknown; such models are 30 MB to several GB"
-    say(f"Downloading QMD's embedding model {model} ({size}). Ctrl-C stops it; the same command resumes.")
-    store.configure(model)
-    write_file(os.path.join(store.documents, "0.md"), b"memory\n")
-    done = threading.Event()
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        store.run("update")
-        finished = store.run("embed", busy=changing(downloaded))
-        if not model_files(store.env, model):
-            raise store.failure("did not download the model", finished.errors)
-    finally:
-        done.set()
-
-
-def qmd_version(store: QmdStore) -> str:
-    """Its package says so 300 ms sooner than `qmd --version`, which only a version manager's wrapper needs."""
-    package = os.path.join(os.path.dirname(os.path.realpath(store.program())), "..", "package.json")
-    with suppress(ValueError, LookupError, TypeError):
-        if (manifest := json.loads(read_file(package)))["name"] == "@tobilu/qmd":
-            return str(manifest["version"])
-    argv, env, _ = store.command("--version")
-    finished = store.children.run(argv, env, store.root)
-    if finished.status:
-        raise store.failure("does not start", finished.errors)
-    return last_words(decode(finished.output)).removeprefix("qmd ")
-
-
-# ==== 15. Git =========================================================================================================
+# ==== 20. Git =========================================================================================================
 
 GIT_SETTINGS = """core.fsmonitor=false core.quotePath=false core.splitIndex=false core.hooksPath=/dev/null
     core.attributesFile=/dev/null color.ui=false protocol.allow=never log.showSignature=false log.diffMerges=separate
@@ -2412,6 +2488,15 @@ GIT_SETTINGS = """core.fsmonitor=false core.quotePath=false core.splitIndex=fals
 KEPT_GIT_VARIABLES = ("GIT_AUTHOR_", "GIT_COMMITTER_", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
 PATCH_OPTIONS = """--patch --unified=0 --inter-hunk-context=0 -m --find-renames --full-index --no-ext-diff --no-textconv
     --no-notes --no-color --src-prefix=a/ --dst-prefix=b/""".split()
+
+
+def is_repository(root: str) -> bool:
+    return os.path.exists(os.path.join(root, ".git"))
+
+
+def git_failure(command: str, finished: Finished) -> MemfsError:
+    fix = "It needs git 2.38 or newer." if finished.status == 129 else "Run `git status` in the memory folder."
+    return MemfsError("git_failed", f"git {command} failed: {last_words(finished.errors)}.", fix)
 
 
 class Git:
@@ -2452,26 +2537,11 @@ class Git:
         return decode(finished.output).strip()
 
     def uncommitted(self) -> list[str]:
-        return [
-            entry[3:] for entry in self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
-        ]
+        entries = self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
+        return [entry[len("XY ") :] for entry in entries]
 
-    @contextmanager
-    def streaming(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-        child = self.children.start([*self.argv, *arguments], self.env, self.root)
-        try:
-            yield child
-        finally:
-            self.children.stop(child)
-
-
-def is_repository(root: str) -> bool:
-    return os.path.exists(os.path.join(root, ".git"))
-
-
-def git_failure(command: str, finished: Finished) -> MemfsError:
-    fix = "It needs git 2.38 or newer." if finished.status == 129 else "Run `git status` in the memory folder."
-    return MemfsError("git_failed", f"git {command} failed: {last_words(finished.errors)}.", fix)
+    def stream(self, *arguments: str) -> AbstractContextManager[subprocess.Popen[bytes]]:
+        return self.children.stream([*self.argv, *arguments], self.env, self.root)
 
 
 def commit_days(git: Git) -> dict[str, str]:
@@ -2489,7 +2559,7 @@ def commit_days(git: Git) -> dict[str, str]:
     return days
 
 
-# ==== 16. History =====================================================================================================
+# ==== 21. History =====================================================================================================
 
 
 class Removal(NamedTuple):
@@ -2524,7 +2594,7 @@ def read_removals(git: Git, assets: bool) -> tuple[list[Removal], list[str]]:
     if not git.commit_of("HEAD"):
         return [], []
     bounds = (f"--max-count={MAX_HISTORY_COMMITS}", "--diff-filter=DMRT", "--format=%x01%P%x00%H%x00%aI%x00%s")
-    with git.streaming("log", *PATCH_OPTIONS, *bounds, "HEAD", "--") as child:
+    with git.stream("log", *PATCH_OPTIONS, *bounds, "HEAD", "--") as child:
         assert child.stdout and child.stderr
         log = child.stdout.read(MAX_HISTORY_BYTES)
         if len(log) < MAX_HISTORY_BYTES and child.wait():
@@ -2543,8 +2613,9 @@ def read_removals(git: Git, assets: bool) -> tuple[list[Removal], list[str]]:
             admitted = (assets or is_note_name(removal.path)) and not is_hidden(removal.path)
             if admitted and any(line.strip() and line.strip() not in added for line in lines):
                 removals.append(removal._replace(lines=lines))
-    is_cut = len(log) == MAX_HISTORY_BYTES or len(commits) == MAX_HISTORY_COMMITS
-    return removals, [f"Only the newest {counted(len(commits), 'commit')} that changed text were searched."] * is_cut
+    if len(log) == MAX_HISTORY_BYTES or len(commits) == MAX_HISTORY_COMMITS:
+        return removals, [f"Only the newest {counted(len(commits), 'commit')} that changed text were searched."]
+    return removals, []
 
 
 def read_blob(reader: subprocess.Popen[bytes], blob: str) -> bytes | None:
@@ -2584,17 +2655,17 @@ def recall(removal: Removal, old_text: str, present: Tables, analyser: Analyser)
     above = "\n".join(old_text.split("\n", removal.line)[header_lines : removal.line - 1]) + "\n"
     headings = [heading_text(block) for kind, block in cut_blocks(above) if kind == HEADING] or [""]
     text = forgotten_text(removal, header_lines, present, analyser)
-    for page in analyser.pages(cut_pages(note._replace(fields={}), text, removal.line)) if text.strip() else ():
-        core = is_core(note.path, present.root_layout)
+    if not text.strip():
+        return
+    core = is_core(note.path, present.root_layout)
+    for page in analyser.pages(cut_pages(note._replace(fields={}), text, removal.line)):
         page = page._replace(heading=page.heading or headings[-1])
         yield note, Candidate(0, note.path, core, note.description, removal.date, note.is_index, note.conflict, page)
 
 
-# ==== 17. Sync ========================================================================================================
+# ==== 22. Comparing with the remote ===================================================================================
 
-SIDES = ("file", "block")
 FILE_LISTS, BLOCK_LISTS = ("pendingFromFile", "newFiles"), ("pendingFromBlock", "newBlocks")
-UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 Entries = dict[str, str]  # path -> "mode object"
 
 
@@ -2633,9 +2704,8 @@ def scratch_git(git: Git, keep_objects: bool = False) -> Iterator[Git]:
     import shutil
     import tempfile
 
-    index, objects = git.line(
-        "rev-parse", "--path-format=absolute", "--git-path", "index", "--git-path", "objects"
-    ).split("\n")
+    places = git.line("rev-parse", "--path-format=absolute", "--git-path", "index", "--git-path", "objects")
+    index, objects = places.split("\n")
     with tempfile.TemporaryDirectory(prefix="memfs-search-") as folder:
         scratch = copy.copy(git)
         scratch.env = git.env | {"GIT_INDEX_FILE": os.path.join(folder, "index")}
@@ -2672,7 +2742,8 @@ def try_merge(git: Git, heads: Heads) -> tuple[str, dict[str, Conflict]]:
     groups = [{path} for entries in stages.values() for path in entries]
     for count in iter(fields.__next__, ""):
         *named, kind, _ = islice(fields, int(count) + 2)
-        groups += [set(named)] * kind.startswith("CONFLICT")
+        if kind.startswith("CONFLICT"):
+            groups.append(set(named))
     sides = [(tree_entries(git, heads.local), stages["2"]), (tree_entries(git, heads.remote), stages["3"])]
     conflicts = {}
     for paths in join_overlapping(groups):
@@ -2702,12 +2773,8 @@ def moved_across_core(git: Git, base: str, tree: str, entries: Entries) -> dict[
     if not base or base == tree:
         return {}
     fields = git.fields("diff-tree", "-r", "-z", "--find-renames", "--diff-filter=R", "--name-status", base, tree)
-    root_layout = "MEMORY.md" in entries
-    return {
-        old: new
-        for old, new in zip(fields[1::3], fields[2::3])
-        if is_core(old, root_layout) != is_core(new, root_layout)
-    }
+    moves, root_layout = zip(fields[1::3], fields[2::3]), "MEMORY.md" in entries
+    return {old: new for old, new in moves if is_core(old, root_layout) != is_core(new, root_layout)}
 
 
 def sync_status(git: Git) -> Json:
@@ -2742,9 +2809,8 @@ def sync_summary(git: Git) -> str:
         states.append("uncommitted")
     for state, head in (("ahead", heads.local), ("behind", heads.remote)):
         if heads.remote and head != heads.base:
-            states.append(
-                f"{state} {git.line('rev-list', '--count', head, *[f'^{heads.base}'] * bool(heads.base), '--')}"
-            )
+            commits = f"{heads.base}..{head}" if heads.base else head
+            states.append(f"{state} {git.line('rev-list', '--count', commits, '--')}")
     return (", ".join(states) or "clean") + ("" if heads.remote else " (no remote)")
 
 
@@ -2756,7 +2822,7 @@ def sync_diff(git: Git, cache: str) -> Json:
             sections.append(f"## {printable(label)}")
             bodies = []
             for title, entries in (("file (local)", conflict.file), ("block (remote)", conflict.block)):
-                sections += [f"### {title}", *["Deleted on this side."] * (not entries)]
+                sections.append(f"### {title}" if entries else f"### {title}\n\nDeleted on this side.")
                 for path, entry in entries.items():
                     data = scratch.attempt("cat-file", "-p", entry.split()[1]).output
                     text = note_text("side.md", data)[0]
@@ -2770,9 +2836,10 @@ def sync_diff(git: Git, cache: str) -> Json:
     return {"ok": True, "diffPath": path, "conflicts": sorted(conflicts), "metadataOnly": metadata_only}
 
 
-def fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return "\n".join([fence, *map(printable, text.removesuffix("\n").split("\n")), fence])
+# ==== 23. Resolving conflicts =========================================================================================
+
+SIDES = ("file", "block")
+UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 
 
 def refusal(code: str, cause: str, fix: str) -> MemfsError:
@@ -2801,9 +2868,8 @@ def settle(git: Git, tree: str, conflicts: dict[str, Conflict], choices: Mapping
             del entries[path]
         entries |= conflict.file if choices[label] == "file" else conflict.block
     git.output("read-tree", "--empty")
-    git.output(
-        "update-index", "-z", "--index-info", stdin=encode("".join(f"{entries[path]}\t{path}\0" for path in entries))
-    )
+    listing = "".join(f"{entry}\t{path}\0" for path, entry in entries.items())
+    git.output("update-index", "-z", "--index-info", stdin=encode(listing))
     return git.line("write-tree")
 
 
@@ -2818,33 +2884,30 @@ def run_pre_commit(scratch: Git) -> None:
         argv = ["git", "-c", f"core.hooksPath={os.path.dirname(hook)}", "hook", "run", "pre-commit"]
         finished = scratch.children.run(argv, scratch.env | {"GIT_DIR": git_dir, "GIT_WORK_TREE": work_tree}, work_tree)
         if finished.status:
-            said = " ".join(finished.errors.split())[:2000]
-            raise refusal(
-                "hook_rejected",
-                f"The pre-commit hook rejected the merge: {said}.",
-                "Mend that, or pick the other side.",
-            )
+            cause = f"The pre-commit hook rejected the merge: {' '.join(finished.errors.split())[:2000]}."
+            raise refusal("hook_rejected", cause, "Mend that, or pick the other side.")
+
+
+def check_choices(choices: Mapping[str, str], conflicts: Mapping[str, Conflict]) -> None:
+    fix = f"Name each conflict once: {json.dumps(sorted(conflicts))}."
+    if unknown := sorted(choices.keys() - conflicts.keys()):
+        raise refusal("bad_arguments", f"Not in conflict: {', '.join(unknown)}.", fix)
+    if missing := sorted(conflicts.keys() - choices.keys()):
+        raise refusal("bad_arguments", f"No resolution for: {', '.join(missing)}.", fix)
 
 
 def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
     """A commit that holds both heads, made with plumbing so that the post-commit hook, which pushes, never runs."""
     with scratch_git(git, keep_objects=True) as scratch:
         tree, conflicts = try_merge(scratch, heads)
-        unknown, missing = sorted(choices.keys() - conflicts.keys()), sorted(conflicts.keys() - choices.keys())
-        if unknown or missing:
-            cause = (
-                f"Not in conflict: {', '.join(unknown)}." if unknown else f"No resolution for: {', '.join(missing)}."
-            )
-            raise refusal("bad_arguments", cause, f"Name each conflict once: {json.dumps(sorted(conflicts))}.")
+        check_choices(choices, conflicts)
         if not tree:
             return heads.remote if heads.base == heads.local else heads.local
         tree = settle(scratch, tree, conflicts, choices)
         run_pre_commit(scratch)
         if not all(git.attempt("config", key).output for key in ("user.name", "user.email")):
             scratch.argv = [*scratch.argv, "-c", "user.name=memfs_search", "-c", "user.email=memfs_search@localhost"]
-        message = "".join(
-            ["Merge remote memory\n\n", *(f"{label}: kept {choices[label]}\n" for label in sorted(choices))]
-        )
+        message = "Merge remote memory\n\n" + "".join(f"{label}: kept {choices[label]}\n" for label in sorted(choices))
         parents = ("-p", heads.local, "-p", heads.remote)
         return decode(scratch.output("commit-tree", "--no-gpg-sign", *parents, tree, stdin=encode(message))).strip()
 
@@ -2873,7 +2936,7 @@ def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
     commit = commit_merge(git, heads, choices)
     before, after = tree_entries(git, heads.local), tree_entries(git, commit)
     created, deleted = after.keys() - before.keys(), before.keys() - after.keys()
-    for ignored in git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard") if created else ():
+    for ignored in git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard"):
         if any(f"{path}/".startswith(f"{ignored}/") or ignored.startswith(f"{path}/") for path in created):
             raise refusal("dirty_tree", f"The merge would overwrite {ignored}, which git ignores.", "Move it first.")
     if commit != heads.local:
@@ -2882,9 +2945,8 @@ def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
     return {"ok": True, **{key: sorted(map(label_of, paths)) for key, paths in changes.items()}, "commit": commit}
 
 
-# ==== 18. Arguments (pure) ============================================================================================
+# ==== 24. Arguments (pure) ============================================================================================
 
-TOOL_NAME = "memfs_search"
 TOOL_DESCRIPTION = (
     "Search your own memory files (MemFS), including those not in your prompt. Returns the best files with the "
     "passages that answer. Search before saying that you do not know or remember something, and before writing a new "
@@ -2903,9 +2965,7 @@ class Argument(NamedTuple):
 ARGUMENTS = {
     "action": Argument("string", "history searches deleted or overwritten text", ("search", "status", "history")),
     "query": Argument("string", 'Words or a question, as plain text. Files holding a "quoted phrase" come first'),
-    "mode": Argument(
-        "string", "semantic and hybrid also match by meaning (need QMD)", ("keyword", "semantic", "hybrid")
-    ),
+    "mode": Argument("string", "The last two also match by meaning (need QMD)", ("keyword", "semantic", "hybrid")),
     "limit": Argument("integer", f"Most files to return, up to {MAX_RESULTS}"),
     "files_only": Argument("boolean", "Paths alone"),
     "full": Argument("boolean", f"Each file's body, up to {FULL_CHARS} characters, instead of a snippet"),
@@ -2923,10 +2983,6 @@ BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": Fal
 
 def bad_arguments(cause: str, fix: str) -> MemfsError:
     return MemfsError("bad_arguments", cause, fix)
-
-
-def shortened(text: str, size: int) -> str:
-    return text if len(text) <= size else text[: clean_cut(text, 0, size - 1)].rstrip() + "…" if size > 1 else ""
 
 
 def tool_schema() -> Json:
@@ -3023,6 +3079,9 @@ def parse_resolutions(text: str) -> dict[str, str]:
     return choices
 
 
+# ==== 25. Filters (pure) ==============================================================================================
+
+
 def path_test(patterns: Sequence[str], root: str) -> Callable[[str], object]:
     """Whether a path is, or is inside, one of the patterns. As in git, * crosses folders."""
     import fnmatch
@@ -3032,7 +3091,8 @@ def path_test(patterns: Sequence[str], root: str) -> Callable[[str], object]:
         pattern = caseless(os.path.normpath((given + "/").removeprefix(root + "/")).strip("/"))
         literal = "*" if pattern == "." else re.sub(r"([*?\[])", r"[\1]", pattern)  # A name may hold glob characters.
         forms = {literal, pattern, pattern.replace("**/", "")}
-        forms |= {f"*/{pattern}"} if "/" not in pattern and literal != pattern else set()
+        if "/" not in pattern and literal != pattern:  # A bare glob matches at any depth.
+            forms.add(f"*/{pattern}")
         globs += [form + ending for form in forms for ending in ("", "/*", ".md")]
     matches = re.compile("|".join(map(fnmatch.translate, globs))).match
     return lambda path: matches(caseless(path))
@@ -3058,9 +3118,9 @@ class Filter:
         return self.request.since <= day[:10] <= (self.request.until or "9999")
 
 
-# ==== 19. Search commands =============================================================================================
+# ==== 26. Search commands =============================================================================================
 
-MAX_OPEN_MEMORIES = 8
+MAX_NAMED_FILES = 5  # in one warning
 MAX_LINKS_FOLLOWED = 8
 MAX_OLDER_VERSIONS = 3
 MAX_VERSIONS_CHECKED = 300
@@ -3070,7 +3130,7 @@ NO_FILES_LEFT = "The filters leave no files to search. Widen or drop them."
 class Workspace:
     """All that is kept between calls for one memory."""
 
-    def __init__(self, root: str, cache: str, env: Env, stemmer: Stemmer, progress: Progress) -> None:
+    def __init__(self, root: str, cache: str, env: Env, stemmer: Stemmer, progress: Callable[[], None]) -> None:
         self.root, self.cache, self.env, self.children = root, cache, env, Children()
         # Assets have an index of their own, so that they neither slow nor sway a plain search.
         self.notes, self.with_assets = (
@@ -3116,8 +3176,8 @@ def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings:
         notes = {path: notes[path] for path in filter(test.admits_path, notes)}
     if request.since or request.until:
         undated = [path for path, (_, day, _) in notes.items() if not day]
-        if unclear := sorted(path for path in undated if has_field(notes[path][2], "date")):
-            cause = f"The date in {', '.join(unclear[:5])} is ambiguous or unreadable, so its last change counted."
+        if unclear := sorted(path for path in undated if has_field(notes[path][2], "date"))[:MAX_NAMED_FILES]:
+            cause = f"The date in {', '.join(unclear)} is ambiguous or unreadable, so its last change counted."
             warnings.append(f"{cause} Write it as YYYY-MM-DD.")
         days = change_days(space, undated, warnings)
         notes = {path: row for path, row in notes.items() if test.admits_day(row[1] or days.get(path, ""))}
@@ -3133,7 +3193,7 @@ def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, lim
         best = 0.0
         for page_id, score in tables.propose(match, 2 * (needed + SPARE_CANDIDATES), admitted):
             best = best or score
-            if len(pages) >= needed + SPARE_CANDIDATES * (score >= CANDIDATE_CUTOFF * best):
+            if len(pages) >= needed + (SPARE_CANDIDATES if score >= CANDIDATE_CUTOFF * best else 0):
                 break
             pages.setdefault(page_id >> PAGE_BITS, page_id)
     return list(map(tables.load, pages.values()))
@@ -3165,8 +3225,9 @@ def fill_up(vector: list[Hit], keyword: list[Hit], limit: int, warnings: list[st
 def problem_warnings(problems: list[Json]) -> Iterator[str]:
     for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
         if named := [f"{item['path']} ({item['cause']})" for item in problems if item["skipped"] == skipped]:
-            more = f"; and {len(named) - 5:,} more, which status lists" * (len(named) > 5)
-            yield f"{verb} {counted(len(named), 'file')}: {'; '.join(named[:5])}{more}."
+            shown, rest = named[:MAX_NAMED_FILES], named[MAX_NAMED_FILES:]
+            more = f"; and {len(rest):,} more, which status lists" if rest else ""
+            yield f"{verb} {counted(len(named), 'file')}: {'; '.join(shown)}{more}."
 
 
 def search_report(root: str, request: Request, query: Query, results: list[Json], warnings: list[str]) -> Json:
@@ -3216,20 +3277,19 @@ def search(space: Workspace, request: Request) -> Json:
 def forgotten_hits(git: Git, request: Request, removals: list[Removal], present: Tables) -> tuple[Scorer, list[Hit]]:
     """Index what was removed, then check its best candidates against their old files and against today's memory."""
     past, test, hits = Tables(present.analyser.stemmer), Filter(request, git.root), list[Hit]()
-    with closing(past.db), git.streaming("cat-file", "--batch-command") as reader:
+    with closing(past.db), git.stream("cat-file", "--batch-command") as reader:
         past.db.execute("BEGIN")
         for removal in removals:
             past.store(removal.path, removal_text(removal))
         past.commit()
         query = QueryPlanner(request.query, past, present).plan()
         scorer = Scorer(query, find_candidates(past, query, None, 0))
-        proposed = (
-            page >> PAGE_BITS for match in fts_queries(query) for page, _ in past.propose(match, len(removals) + 1)
-        )
-        for number in dict.fromkeys(proposed):
+        proposals = chain(*(past.propose(match, len(removals) + 1) for match in fts_queries(query)))
+        for number in dict.fromkeys(page_id >> PAGE_BITS for page_id, _ in proposals):
             removal = removals[number - 1]  # Note ids count from 1.
-            old_text = note_text(removal.path, read_blob(reader, removal.blob))[0]
-            for note, candidate in recall(removal, old_text, present, past.analyser) if old_text else ():
+            if not (old_text := note_text(removal.path, read_blob(reader, removal.blob))[0]):
+                continue
+            for note, candidate in recall(removal, old_text, present, past.analyser):
                 hit = scorer.score(candidate._replace(id=number << PAGE_BITS))
                 if hit.score and test.admits_facts(facts_of(note)):
                     hits.append(hit)
@@ -3263,7 +3323,7 @@ def history(space: Workspace, request: Request) -> Json:
     return report | {"action": "history"}
 
 
-# ==== 20. Status, upkeep and the session ==============================================================================
+# ==== 27. Status and upkeep ===========================================================================================
 
 
 def qmd_presence(env: Env) -> str:
@@ -3325,7 +3385,7 @@ def reindex(space: Workspace) -> Json:
     return {"ok": True, "markdown_files": count, "message": f"Indexed {counted(count, 'file')} in {space.root}."}
 
 
-def qmd_setup(space: Workspace, say: Progress) -> Json:
+def qmd_setup(space: Workspace, say: Callable[[str], None]) -> Json:
     qmd, model = space.qmd, chosen_model(space.env)
     qmd.store.program()
     if is_remote(model) and not model_files(space.env, model):
@@ -3340,10 +3400,15 @@ def qmd_setup(space: Workspace, say: Progress) -> Json:
     return {"ok": True, "model": model, "passages": total, "message": message}
 
 
+# ==== 28. The session =================================================================================================
+
+MAX_OPEN_MEMORIES = 8
+
+
 class Session:
     """Runs the tool, for any number of memories."""
 
-    def __init__(self, env: Env, progress: Progress = lambda _: None) -> None:
+    def __init__(self, env: Env, progress: Callable[[], None] = lambda: None) -> None:
         self.env, self.progress, self.cancelled = env, progress, False
         self.stemmer: Stemmer | None = None
         self.spaces: dict[tuple[str, str], Workspace] = {}  # the one in use comes last
@@ -3381,10 +3446,9 @@ class Session:
             space.children.cancel()
 
 
-# ==== 21. Output (pure) ===============================================================================================
+# ==== 29. Output (pure) ===============================================================================================
 
 QUOTE_BAR = "  | "  # Before every line of a note, so that none can pass for a result's header.
-STATUS_KEYS = {"memory_dir": "MEMORY_DIR"}
 
 
 class Style(NamedTuple):
@@ -3411,9 +3475,9 @@ def error_report(error: Exception) -> Json:
 
 def result_lines(title: str, result: Json, style: Style) -> Iterator[str]:
     place = style.paint("path", printable(f"{style.prefix}{result['path']}:{result['line']}"))
-    facts = [f"score {result['score']:.2f}", *["core: in the prompt"] * result["core"]]
-    facts += ["CONFLICT: holds unmerged versions"] * ("conflict" in result)
-    yield f"{title} {place} ({', '.join(facts)})"
+    core = ", core: in the prompt" if result["core"] else ""
+    conflict = ", CONFLICT: holds unmerged versions" if "conflict" in result else ""
+    yield f"{title} {place} (score {result['score']:.2f}{core}{conflict})"
     if "commit" in result:
         yield printable(f"  removed: {result['date'][:10]} in {result['commit'][:10]} {result['subject']}")
     for label in ("description", "heading"):
@@ -3429,7 +3493,7 @@ def result_lines(title: str, result: Json, style: Style) -> Iterator[str]:
 def search_lines(report: Json, style: Style) -> Iterator[str]:
     results, in_history = report["results"], "action" in report
     unknown = printable(", ".join(report["unknown_words"]))
-    nowhere = f" Found nowhere{' in removed text' * in_history}: {unknown}." if unknown else ""
+    nowhere = f" Found nowhere{' in removed text' if in_history else ''}: {unknown}." if unknown else ""
     if not results:
         if report.get("omitted"):
             yield "No result fits in max_chars."
@@ -3452,7 +3516,7 @@ def status_lines(report: Json) -> Iterator[str]:
     for key, value in report.items():
         if key not in ("ok", "skipped", "warnings", "omitted"):
             shown = ("yes" if value else "no") if isinstance(value, bool) else "not set" if value is None else value
-            yield printable(f"{STATUS_KEYS.get(key, key)}: {shown}")
+            yield printable(f"{key.upper() if key == 'memory_dir' else key}: {shown}")
     for item in report["skipped"]:
         yield printable(f"{'skipped' if item['skipped'] else 'partly read'}: {item['path']} ({item['cause']})")
 
@@ -3474,24 +3538,7 @@ def to_answer(report: Json) -> str:
     return "\n".join([to_text(report, Style()), *warning_lines(report)])
 
 
-def smaller_reports(report: Json) -> tuple[int, Callable[[int], Json]]:
-    """Ever smaller forms of a report, by step: fewer items, then a shorter first one, then none."""
-    key = "results" if "results" in report else "skipped"
-    items = report[key]
-    sizes = [FULL_CHARS * 4**step // 5**step for step in range(24)] if items and "snippet" in items[0] else []
-
-    def form(step: int) -> Json:
-        kept, changes, warnings = items[: max(1, len(items) - step - 1)], Json(), report["warnings"]
-        if (squeeze := step - max(0, len(items) - 1)) >= 0:
-            size = sizes[squeeze] if squeeze < len(sizes) else 40
-            warnings = [shortened(warning, max(size, 80)) for warning in warnings]
-            changes = {"query": shortened(report["query"], size), "unknown_words": []} if "query" in report else {}
-            kept = [shorter_result(items[0], size, report["query"])] if squeeze < len(sizes) else []
-        omitted = len(items) - len(kept)
-        warnings = [*warnings, f"Cut to fit max_chars; {omitted} of {len(items)} {key} left out."]
-        return report | changes | {key: kept, "omitted": omitted, "warnings": warnings}
-
-    return max(0, len(items) - 1) + len(sizes) + 1, form
+# ==== 30. The budget (pure) ===========================================================================================
 
 
 def shorter_result(result: Json, size: int, query: str) -> Json:
@@ -3504,6 +3551,19 @@ def shorter_result(result: Json, size: int, query: str) -> Json:
     return {key: result[key] for key in result if key != "also"} | texts | {"snippet": shortened(snippet, size)}
 
 
+def smaller_report(report: Json, keep: int, size: int) -> Json:
+    """With only `keep` items and, unless `size` is 0, with its texts cut to about that size."""
+    key = "results" if "results" in report else "skipped"
+    kept, total = report[key][:keep], len(report[key])
+    if size:
+        kept = [shorter_result(item, size, report["query"]) if "snippet" in item else item for item in kept]
+        report = report | {"warnings": [shortened(warning, max(size, 80)) for warning in report["warnings"]]}
+        if "query" in report:
+            report |= {"query": shortened(report["query"], size), "unknown_words": []}
+    cut = f"Cut to fit max_chars; {total - len(kept)} of {total} {key} left out."
+    return report | {key: kept, "omitted": total - len(kept), "warnings": [*report["warnings"], cut]}
+
+
 def fit(report: Json, max_chars: int, render: Callable[[Json], str]) -> tuple[Json, str]:
     """The fullest form of the report within the budget, and its text. Letta counts UTF-16 units, so we do."""
 
@@ -3512,22 +3572,26 @@ def fit(report: Json, max_chars: int, render: Callable[[Json], str]) -> tuple[Js
 
     if size(text := render(report)) <= max_chars:
         return report, text
-    steps, form = smaller_reports(report)
-    low, high = 0, steps - 1
+    # Ever smaller forms: fewer items, then a shorter first one, then none.
+    items = len(report["results" if "results" in report else "skipped"])
+    forms = [(keep, 0) for keep in range(items - 1, 0, -1)]
+    forms += [(1, int(FULL_CHARS * 0.8**step)) for step in range(24)] + [(0, 40)]
+    low, high = 0, len(forms) - 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if size(render(form(middle))) <= max_chars else (middle + 1, high)
-    if size(text := render(form(low))) > max_chars:
+        fits = size(render(smaller_report(report, *forms[middle]))) <= max_chars
+        low, high = (low, middle) if fits else (middle + 1, high)
+    report = smaller_report(report, *forms[low])
+    if size(text := render(report)) > max_chars:
         raise bad_arguments("max_chars is too small.", f"Use {size(text)} or more.")
-    return form(low), text
+    return report, text
 
 
-# ==== 22. Server: MCP and Letta =======================================================================================
+# ==== 31. MCP server ==================================================================================================
 
 NEW_PROTOCOL = "2026-07-28"
 OLD_PROTOCOLS = ("2025-11-25", "2025-06-18", "2024-11-05")  # Not 2025-03-26, which would oblige us to take batches.
 META = "io.modelcontextprotocol/"
-SERVER_INFO = {"name": TOOL_NAME, "version": VERSION}
 PARSE_ERROR, BAD_REQUEST, NO_METHOD, BAD_PARAMS, BAD_VERSION = -32700, -32600, -32601, -32602, -32022
 LAST_CALL_SECONDS = 1.5  # Clients wait two seconds for us to exit.
 
@@ -3646,21 +3710,20 @@ class Server:
         if not isinstance(version, str) or META + "clientCapabilities" not in meta:
             raise RpcError(BAD_PARAMS, "_meta needs protocolVersion and clientCapabilities.")
         if version != NEW_PROTOCOL:
-            raise RpcError(
-                BAD_VERSION, "Unsupported protocol version.", data={"supported": supported, "requested": version}
-            )
+            versions = {"supported": supported, "requested": version}
+            raise RpcError(BAD_VERSION, "Unsupported protocol version.", data=versions)
         if method == "server/discover":
             result: Json = {"supportedVersions": supported, "capabilities": {"tools": {}}}
         else:
             result = self.tools_result(method, params)
         caching = {} if method == "tools/call" else {"ttlMs": 3_600_000, "cacheScope": "public"}
-        return result | caching | {"resultType": "complete", "_meta": {META + "serverInfo": SERVER_INFO}}
+        return result | caching | {"resultType": "complete", "_meta": {META + "serverInfo": IDENTITY}}
 
     def old_result(self, method: str, params: Json) -> Json:
         if method == "initialize":
             self.initialized, asked = True, params.get("protocolVersion")
             version = asked if asked in OLD_PROTOCOLS else OLD_PROTOCOLS[0]
-            return {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": SERVER_INFO}
+            return {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": IDENTITY}
         if method.startswith(("tools/", "server/")) and not self.initialized:
             raise RpcError(BAD_PARAMS, "Send initialize first, or a protocol version in _meta.")
         return {} if method == "ping" else self.tools_result(method, params)
@@ -3677,7 +3740,7 @@ class Server:
         return tool_result(self.session, lambda: arguments, self.find, math.inf)
 
 
-# ==== 23. Letta bridge ================================================================================================
+# ==== 32. Letta bridge ================================================================================================
 
 SCRIPT_NAME, BRIDGE_NAME = "memfs_search.py", "memfs_search.mjs"
 BRIDGE_MARK = "// Written by memfs_search.py"
@@ -3792,12 +3855,11 @@ def bridge_source(script: str, pythons: Sequence[str], owns_script: bool = False
 
 def installed_files(env: Env) -> tuple[str, str, list[str]]:
     """Where the script and the bridge go, and which of them an earlier install wrote."""
-    script, bridge = (
-        os.path.abspath(os.path.join(letta_dir(env), "mods", name)) for name in (SCRIPT_NAME, BRIDGE_NAME)
-    )
+    script, bridge = (os.path.join(letta_dir(env), "mods", name) for name in (SCRIPT_NAME, BRIDGE_NAME))
     source = decode(read_file(bridge))
-    ours = [bridge, *[script] * ('"ownsScript": true' in source)] if source.startswith(BRIDGE_MARK) else []
-    return script, bridge, ours
+    if not source.startswith(BRIDGE_MARK):
+        return script, bridge, []
+    return script, bridge, [bridge, script] if '"ownsScript": true' in source else [bridge]
 
 
 def install(env: Env) -> Json:
@@ -3810,11 +3872,8 @@ def install(env: Env) -> Json:
         with open(__file__, "rb") as source:
             write_file(script, source.read(), 0o755)
     write_file(bridge, bridge_source(script, [sys.executable, "python3"], copies or script in ours).encode(), 0o644)
-    return {
-        "ok": True,
-        "files": [script, bridge],
-        "message": f"Installed {script} and {bridge}. In Letta Code, run /reload.",
-    }
+    message = f"Installed {script} and {bridge}. In Letta Code, run /reload."
+    return {"ok": True, "files": [script, bridge], "message": message}
 
 
 def uninstall(env: Env) -> Json:
@@ -3825,7 +3884,7 @@ def uninstall(env: Env) -> Json:
     return {"ok": True, "files": ours, "message": message}
 
 
-# ==== 24. Command line ================================================================================================
+# ==== 33. Options (pure) ==============================================================================================
 
 EXAMPLES = """examples:
   memfs_search.py when is the dentist
@@ -3847,7 +3906,6 @@ ACTIONS = {
     "letta": argparse.SUPPRESS,
 }
 METAVARS = {"path": "GLOB", "exclude": "GLOB", "where": "KEY=VALUE", "since": "DATE", "until": "DATE", "query": "TEXT"}
-COLOURS = {"path": "\x1b[1;36m", "match": "\x1b[1;33m", "plain": "\x1b[0m"}
 DASH_HINT = "Put -- before words that start with a dash, or see --help."
 
 
@@ -3877,7 +3935,8 @@ def build_parser() -> Parser:
         if kind != "boolean":
             metavar = "|".join(choices) or METAVARS.get(name, "N")
             form = {"action": "append" if kind == "array" else "store", "metavar": metavar}
-        add(*["-n"] * (name == "limit"), flag(name), help=description, **form)
+        flags = ["-n", flag(name)] if name == "limit" else [flag(name)]
+        add(*flags, help=description, **form)
     add("--memory-dir", metavar="DIR", help="The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)")
     add("--agent", metavar="ID_OR_NAME", help="The agent whose memory to search")
     add("--json", action="store_true", help="Answer in JSON; with no words, read arguments as JSON from standard input")
@@ -3918,6 +3977,9 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Json, Json]:
     return action, arguments, options
 
 
+# ==== 34. Serving Letta ===============================================================================================
+
+
 def slash_arguments(command: str) -> Json:
     """/memfs-search takes the command line's search options, and none that writes or picks a memory."""
     action, arguments, options = parse_command_line(command.split() or ["--status"])
@@ -3944,6 +4006,11 @@ class LettaServer(Server):
         return result
 
 
+# ==== 35. The terminal ================================================================================================
+
+COLOURS = {"path": "\x1b[1;36m", "match": "\x1b[1;33m", "plain": "\x1b[0m"}
+
+
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
@@ -3954,7 +4021,7 @@ class IndexProgress:
     def __init__(self) -> None:
         self.files, self.next_report = 0, 0.0
 
-    def __call__(self, _path: str) -> None:
+    def __call__(self) -> None:
         self.files += 1
         if time.monotonic() > self.next_report:
             if self.next_report:
@@ -3993,6 +4060,24 @@ def terminal_style(report: Json, session: Session) -> Style:
     return style._replace(paint=paint)
 
 
+def console_json(report: Json) -> str:
+    return to_json(report, ascii_only=sys.stdout.encoding.lower() != "utf-8")
+
+
+def show(report: Json, session: Session, as_json: bool, is_piped: bool = False) -> None:
+    """With `is_piped`, standard output holds paths or nothing."""
+    if as_json:
+        print(console_json(report), flush=True)
+        return
+    is_aside = not report["ok"] or (is_piped and not report.get("results", True))
+    print(to_text(report, terminal_style(report, session)), file=sys.stderr if is_aside else sys.stdout, flush=True)
+    for line in warning_lines(report):
+        say(line)
+
+
+# ==== 36. Main ========================================================================================================
+
+
 def read_arguments() -> Any:
     if sys.stdin is None or sys.stdin.isatty():
         raise bad_arguments("--json needs words, or a JSON object on standard input.", "See --help for examples.")
@@ -4014,21 +4099,6 @@ def run_action(action: str, options: Json, session: Session, find: Callable[[], 
     else:
         report = sync_status(space.git()) if options["sync"] == "status" else sync_diff(space.git(), space.cache)
     return report | ({"warnings": list(memory.warnings)} if memory.warnings else {})
-
-
-def console_json(report: Json) -> str:
-    return to_json(report, ascii_only=sys.stdout.encoding.lower() != "utf-8")
-
-
-def show(report: Json, session: Session, as_json: bool, is_piped: bool = False) -> None:
-    """With `is_piped`, standard output holds paths or nothing."""
-    if as_json:
-        print(console_json(report), flush=True)
-        return
-    is_aside = not report["ok"] or (is_piped and not report.get("results", True))
-    print(to_text(report, terminal_style(report, session)), file=sys.stderr if is_aside else sys.stdout, flush=True)
-    for line in warning_lines(report):
-        say(line)
 
 
 def run(argv: Sequence[str], session: Session, as_json: bool) -> None:

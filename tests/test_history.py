@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import memfs_search
@@ -75,6 +77,17 @@ def test_past_its_bound_history_searches_the_newest_commits_and_says_so(repo, mo
     monkeypatch.setattr(memfs_search, "MAX_HISTORY_COMMITS", 2)
     report = repo.search_here("alpha bravo", action="history")
     assert report["results"][0]["snippet"] == "bravo" and "newest 2 commits" in report["warnings"][0]
+
+
+def test_a_git_that_hangs_is_stopped(repo, monkeypatch):
+    repo.commit({"a.md": "alpha"})
+    repo.commit({"a.md": "bravo"})
+    blob = repo.git("rev-parse", "HEAD~:a.md")
+    (stored := repo.root / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    os.mkfifo(stored)  # Git waits for ever to open it, as on a lost network disk.
+    monkeypatch.setattr(memfs_search, "CHILD_SECONDS", 1)
+    with pytest.raises(memfs_search.MemfsError, match="git timed out"):
+        repo.search_here("alpha", action="history")
 
 
 def test_no_repository_no_git_and_no_commits(memory):
