@@ -1248,8 +1248,9 @@ class Tables:
         self.analyser = Analyser(stemmer)
         self.root_layout = False
         self.waiting: list[tuple[int, str, Draft]] = []  # a page's id and digest, until it is analysed
-        # The seal stands in for SQLite's journal: a write that did not finish costs a rebuild.
-        self.db.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA temp_store=MEMORY;")
+        # The seal stands in for SQLite's journal, and for its check before each statement that nobody else has written.
+        for setting in ("journal_mode=OFF", "synchronous=OFF", "locking_mode=EXCLUSIVE", "temp_store=MEMORY"):
+            self.db.execute(f"PRAGMA {setting}")
         if fresh:
             self.db.executescript(f"PRAGMA page_size=16384; BEGIN; {SCHEMA} COMMIT;")
 
@@ -1439,7 +1440,8 @@ class Index:
                 tables = self.refresh(self.open(descriptor))
                 if not self.seal:
                     os.fsync(descriptor)
-                    self.seal = self.seal_of(descriptor)
+                    # Two writes in one clock tick can leave the same stamp, so each seal also has a mark of its own.
+                    self.seal = self.seal_of(descriptor) + os.urandom(8)
                     write_file(self.file + ".seal", self.seal)
                 self.disk_problem, self.disk_retry_at = "", 0.0
                 return job(tables)
@@ -1451,8 +1453,8 @@ class Index:
         return f"{INDEX_FORMAT} {VERSION} {stamp_of(os.fstat(descriptor))}".encode()
 
     def open(self, descriptor: int) -> Tables:
-        seal = self.seal_of(descriptor)
-        sound = seal == read_file(self.file + ".seal")
+        seal = read_file(self.file + ".seal")
+        sound = seal.startswith(self.seal_of(descriptor))
         if sound and self.tables and seal == self.seal:
             return self.tables
         self.close()
@@ -2362,7 +2364,9 @@ class QmdServer:
                 hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": IDENTITY}
                 self.ask("initialize", hello, deadline)
                 self.send({"method": "notifications/initialized"})
-            arguments = {"searches": [{"type": "vec", "query": text}], "limit": QMD_MAX_HITS, "rerank": False}
+            # Given a collection, even by default, QMD fetches its vectors one by one, which is many times slower.
+            searches = [{"type": "vec", "query": text}]
+            arguments = {"searches": searches, "collections": [], "limit": QMD_MAX_HITS, "rerank": False}
             result = self.ask("tools/call", {"name": "query", "arguments": arguments}, deadline)
             if result.get("isError"):
                 raise self.failure("refused the query", result["content"][0]["text"])

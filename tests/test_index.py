@@ -37,6 +37,17 @@ def test_two_edits_in_one_clock_tick_are_seen(memory, monkeypatch):
         assert paths(memory.write({"a.md": word}).search_here(word, session)) == ["a.md"]
 
 
+def test_a_server_notices_another_writing_the_index_in_the_same_clock_tick(memory, monkeypatch):
+    now = time.time_ns()
+    monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_mode, info.st_size, now, now, info.st_ino))
+    first, second = (memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")}) for _ in range(2))
+    memory.write({"a.md": "alpha"}).search_here("alpha", first)
+    [space] = first.spaces.values()
+    outdated = space.notes.tables
+    memory.write({"b.md": "bravo"}).search_here("bravo", second)
+    assert paths(memory.search_here("bravo", first)) == ["b.md"] and space.notes.tables is not outdated
+
+
 def test_an_unchanged_memory_is_not_indexed_again(memory):
     index = memory.write({"a.md": "alpha"}).cache / "notes.sqlite"
     time.sleep(memfs_search.CLOCK_TICK_NS / 1e9 + 0.1)

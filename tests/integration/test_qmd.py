@@ -65,6 +65,14 @@ def test_an_edit_and_a_delete_are_seen_at_once(server, memory):
     assert paths(semantic(server, "music class"))[0] == "🎉.MD"
 
 
+def test_the_vectors_of_deleted_notes_do_not_crowd_out_live_ones(server, memory):
+    recipes = {f"recipe-{number}.md": f"Bake the bread for {number} minutes." for number in range(70)}
+    memory.write(recipes)
+    semantic(server, "baking bread")
+    memory.write(dict.fromkeys(recipes))
+    assert sorted(paths(semantic(server, "baking bread"))) == sorted(NOTES)
+
+
 def test_two_agents_and_the_users_own_qmd_stay_apart(memory):
     hook = {
         "collections": {"own": {"path": str(memory.root), "pattern": "**/*.md", "update": f"touch {memory.home}/ran"}}
