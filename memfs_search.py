@@ -77,7 +77,7 @@ from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import accumulate, chain, filterfalse, groupby, islice, takewhile
 from itertools import count as count_from
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 if TYPE_CHECKING:
@@ -835,9 +835,11 @@ def is_list_of_links(path: str, body: str) -> bool:
     links = body.count("](") + body.count("[[")
     if links and path.rpartition("/")[2] == "MEMORY.md":
         return True
+    if links < 2:
+        return False
     lines = [line for line in body.split("\n") if line and line[0] != "#"]
     pointers = (line for line in lines if line.lstrip().startswith(("-", "*", "|", "[")) and link_targets(line))
-    return links > max(1, len(lines) / 2) and len(list(pointers)) > len(lines) / 2
+    return links > len(lines) / 2 and len(list(pointers)) > len(lines) / 2
 
 
 def parse_note(path: str, text: str) -> tuple[Note, int]:
@@ -1087,9 +1089,9 @@ class Analyser:
 
     def runs(self, numbers: list[int]) -> tuple[list[str], list[str]]:
         """The words of each numbered sentence, and the extras of each. A space follows every term."""
-        if len(terms := self.terms) < len(self.numbers):
+        if len(self.terms) < len(self.numbers):
             self.learn()
-        pieces = "".join([terms[number] for number in numbers]).split(ASIDE)
+        pieces = "".join(itemgetter(*numbers)(self.terms) if numbers else ()).split(ASIDE)
         return "".join(pieces[::2]).split(BREAK), "".join(pieces[1::2]).split(BREAK)
 
     def needle(self, text: str) -> str:
@@ -1205,7 +1207,7 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
 # ==== 12. Index tables ================================================================================================
 
 MAX_REMEMBERED_CHUNKS = 100_000
-PAGES_AT_ONCE = 64
+PAGES_AT_ONCE, CHARS_AT_ONCE = 64, 200_000  # analysed together
 SPELLINGS_AT_ONCE = 50  # A statement for each word is slower, and a very long one is slow to prepare.
 LAYOUT_BITS = {False: 1, True: 2}  # `core_in` has one for each layout, since that can change without the note
 SCHEMA = """
@@ -1248,6 +1250,7 @@ class Tables:
         self.analyser = Analyser(stemmer)
         self.root_layout = False
         self.waiting: list[tuple[int, str, Draft]] = []  # a page's id and digest, until it is analysed
+        self.waiting_chars = 0
         # The seal stands in for SQLite's journal, and for its check before each statement that nobody else has written.
         for setting in ("journal_mode=OFF", "synchronous=OFF", "locking_mode=EXCLUSIVE", "temp_store=MEMORY"):
             self.db.execute(f"PRAGMA {setting}")
@@ -1266,27 +1269,34 @@ class Tables:
         sql = "INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
         note_id = self.db.execute(sql, (*names, problem, text is None, *traits)).lastrowid
         assert note_id is not None
-        outdated = self.page_digests(old_id) if old_id else {}
-        drafts = () if text is None else cut_pages(note, text[body_start:], 1 + text.count("\n", 0, body_start))
-        for page_id, draft in enumerate(drafts, note_id << PAGE_BITS):
-            # The first page also holds the frontmatter's terms, so it is always made anew.
-            digest = digest_of(encode(BREAK.join(chain([draft.heading], *draft.blocks)))) if draft.number else ""
-            if digest and outdated.get(page_id) == digest:
-                del outdated[page_id]
-                sql = "UPDATE pages SET first_line = ?1 WHERE id = ?2 AND first_line != ?1"
-                self.db.execute(sql, (draft.first_line, page_id))
-            else:
-                self.waiting.append((page_id, digest, draft))
-        self.remove_pages(outdated)
-        while len(self.waiting) >= PAGES_AT_ONCE:
-            self.store_pages()
+        old_digests = self.page_digests(old_id) if old_id else {}
+        if text is not None:
+            for draft in cut_pages(note, text[body_start:], 1 + text.count("\n", 0, body_start)):
+                page_id = (note_id << PAGE_BITS) + draft.number
+                self.store_page(page_id, draft, old_digests.pop(page_id, None))
+        self.remove_pages(old_digests)
         return note_id
 
-    def store_pages(self) -> None:
+    def store_page(self, page_id: int, draft: Draft, old_digest: str | None) -> None:
+        """An unchanged page only moves. The first never counts as such, since it holds the frontmatter's terms."""
+        source = BREAK.join(chain([draft.heading], *draft.blocks))
+        digest = digest_of(encode(source)) if draft.number else ""
+        if digest and digest == old_digest:
+            sql = "UPDATE pages SET first_line = ?1 WHERE id = ?2 AND first_line != ?1"
+            self.db.execute(sql, (draft.first_line, page_id))
+            return
+        if old_digest is not None:
+            self.remove_pages([page_id])
+        self.waiting.append((page_id, digest, draft))
+        self.waiting_chars += len(source)
+        if self.waiting_chars > CHARS_AT_ONCE or len(self.waiting) > PAGES_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
         from array import array
 
-        batch, self.waiting = self.waiting[:PAGES_AT_ONCE], self.waiting[PAGES_AT_ONCE:]
-        for (page_id, digest, _), page in zip(batch, self.analyser.pages([draft for _, _, draft in batch])):
+        batch, self.waiting, self.waiting_chars = self.waiting, [], 0
+        for (page_id, digest, _), page in zip(batch, self.analyser.pages(draft for _, _, draft in batch)):
             row = (page_id, digest, *page._replace(cuts=array("I", page.cuts), term_cuts=array("I", page.term_cuts)))
             self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             self.db.execute("INSERT INTO fts (rowid, about, terms) VALUES (?, ?, ?)", (page_id, page.about, page.terms))
@@ -1294,7 +1304,7 @@ class Tables:
             self.save_spellings()
 
     def commit(self) -> None:
-        self.store_pages()
+        self.flush()
         self.save_spellings()
         self.db.commit()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from corpus import Writer
-from support import COMMAND, Memory, Server
+from support import COMMAND, SCRIPT, Memory, Server
 
 RUNS = 9
 
@@ -57,12 +57,24 @@ def against_peers(memory, queries):
     def search(query):
         assert memory.json("--", query)["ok"]
 
-    def add_collection(_):
-        run(memory, "qmd", "collection", "add", memory.root, "--name", "memory")
+    def search_as_module(query):
+        run(memory, sys.executable, "-m", SCRIPT.stem, "--json", "--", query).check_returncode()
+
+    def search_qmd(query):
+        run(memory, "qmd", "search", "--json", query)
+
+    def first_search(fresh):
+        assert fresh.json("--", queries[0])["ok"]
+
+    def add_collection(fresh):
+        run(fresh, "qmd", "collection", "add", memory.root, "--name", "memory")
 
     edited = next(memory.root.rglob("*.md"))
-    race("first search", search, "qmd", add_collection, queries[:1])
-    race("whole process", search, "qmd", lambda query: run(memory, "qmd", "search", "--json", query), queries[:RUNS])
+    other_homes = [Memory(tempfile.mkdtemp(dir=memory.home), memory.root) for _ in range(2)]
+    race("first search", first_search, "qmd", add_collection, [*other_homes, memory])
+    race("whole process", search, "qmd", search_qmd, queries[:RUNS])
+    shutil.copy(SCRIPT, memory.home)
+    race("with -m", search_as_module, "qmd", search_qmd, queries[:RUNS])
     with Server(memory) as server:
         server.call(query="warm up")
         race("warm call", lambda query: server.call(query=query), "rg", ripgrep, queries)
