@@ -1072,6 +1072,9 @@ class Analyser:
         self.numbers = defaultdict[str, int](count_from(1).__next__, {BREAK: 0})  # of chunks, as they are met
         self.terms = [f"{BREAK}{ASIDE}{BREAK}{ASIDE}"]  # by number: a chunk's words, then any extras between ASIDEs
 
+    def size(self) -> int:
+        return len(self.terms) + len(self.stems)
+
     def number(self, sentences: Sequence[str]) -> list[int]:
         """The number of each chunk. New chunks get the next numbers, and wait for `learn`."""
         return list(map(self.numbers.__getitem__, f" {BREAK} ".join(sentences).split()))
@@ -1207,6 +1210,7 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
 # ==== 12. Index tables ================================================================================================
 
 MAX_REMEMBERED_CHUNKS = 100_000
+KEPT_CHUNKS = 20_000  # between searches, so that most words of an edited note are known
 PAGES_AT_ONCE, CHARS_AT_ONCE = 64, 200_000  # analysed together
 SPELLINGS_AT_ONCE = 50  # A statement for each word is slower, and a very long one is slow to prepare.
 LAYOUT_BITS = {False: 1, True: 2}  # `core_in` has one for each layout, since that can change without the note
@@ -1250,7 +1254,7 @@ class Tables:
         self.analyser = Analyser(stemmer)
         self.root_layout = False
         self.waiting: list[tuple[int, str, Draft]] = []  # a page's id and digest, until it is analysed
-        self.waiting_chars = 0
+        self.waiting_chars = self.saved_words = 0
         # The seal stands in for SQLite's journal, and for its check before each statement that nobody else has written.
         for setting in ("journal_mode=OFF", "synchronous=OFF", "locking_mode=EXCLUSIVE", "temp_store=MEMORY"):
             self.db.execute(f"PRAGMA {setting}")
@@ -1300,7 +1304,7 @@ class Tables:
             row = (page_id, digest, *page._replace(cuts=array("I", page.cuts), term_cuts=array("I", page.term_cuts)))
             self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             self.db.execute("INSERT INTO fts (rowid, about, terms) VALUES (?, ?, ?)", (page_id, page.about, page.terms))
-        if len(self.analyser.terms) + len(self.analyser.stems) > MAX_REMEMBERED_CHUNKS:
+        if self.analyser.size() > MAX_REMEMBERED_CHUNKS:
             self.save_spellings()
 
     def commit(self) -> None:
@@ -1309,13 +1313,16 @@ class Tables:
         self.db.commit()
 
     def save_spellings(self) -> None:
-        """Keep the analyser's words for correcting typos, and empty it. Words outlive their notes here."""
-        words = sorted([word for word in self.analyser.stems if len(word) in SPELLING_LETTERS])
+        """Keep the analyser's new words for correcting typos. Words outlive their notes here."""
+        new = islice(reversed(self.analyser.stems), len(self.analyser.stems) - self.saved_words)
+        words = sorted([word for word in new if len(word) in SPELLING_LETTERS])
         insert = "INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {})"
         for start in range(0, len(words), SPELLINGS_AT_ONCE):
             batch = words[start : start + SPELLINGS_AT_ONCE]
             self.db.execute(insert.format(", ".join(["(?)"] * len(batch))), batch)
-        self.analyser.forget()
+        if self.analyser.size() > KEPT_CHUNKS:
+            self.analyser.forget()
+        self.saved_words = len(self.analyser.stems)
 
     def page_digests(self, note_id: int) -> dict[int, str]:
         bounds = (note_id << PAGE_BITS, (note_id + 1) << PAGE_BITS)
