@@ -2197,7 +2197,8 @@ class QmdStore:
             what, fix = "has a native module built for another Node", "npm rebuild -g @tobilu/qmd"
         elif re.search("SQLITE_CORRUPT|SQLITE_NOTADB|malformed", errors):
             self.clear()
-        return MemfsError("qmd_failed", f"QMD {what} ({last_words(errors)}).", f"Run: {fix}")
+        cause = last_words("\n".join(line for line in errors.splitlines() if "qmd doctor" not in line))  # stock advice
+        return MemfsError("qmd_failed", f"QMD {what} ({cause}).", f"Run: {fix}")
 
     def run(self, action: str, busy: Callable[[], bool] = bool) -> Finished:
         try:
@@ -2982,11 +2983,12 @@ class Argument(NamedTuple):
     choices: Sequence[str] = ()
 
 
+MODES = ("keyword", "semantic", "hybrid")
 # The tool's schema, the command's options and the checks all come from this table; the defaults are Request's.
 ARGUMENTS = {
     "action": Argument("string", "history searches deleted or overwritten text", ("search", "status", "history")),
     "query": Argument("string", 'Words or a question, as plain text. Files holding a "quoted phrase" come first'),
-    "mode": Argument("string", "The last two also match by meaning (need QMD)", ("keyword", "semantic", "hybrid")),
+    "mode": Argument("string", "semantic and hybrid also match by meaning (need QMD)", MODES),
     "limit": Argument("integer", f"Most files to return, up to {MAX_RESULTS}"),
     "files_only": Argument("boolean", "Paths alone"),
     "full": Argument("boolean", f"Each file's body, up to {FULL_CHARS} characters, instead of a snippet"),

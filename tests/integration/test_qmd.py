@@ -185,3 +185,18 @@ def test_set_up_downloads_the_model_and_resumes(memory):
     assert memory.json("--qmd-setup")["ok"] and sum(sent) < os.path.getsize(os.environ["TEST_MODEL"])
     assert paths(semantic(memory, "car maintenance"))[0] == "!!!.md"
     host.shutdown()
+
+
+class RefusingHost(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(403)
+
+    do_HEAD = do_GET
+
+
+def test_a_refused_download_names_the_cause(memory):
+    host = ThreadingHTTPServer(("127.0.0.1", 0), RefusingHost)
+    threading.Thread(target=host.serve_forever, daemon=True).start()
+    env = {"QMD_EMBED_MODEL": "hf:test/mini-GGUF/mini.gguf", "HF_ENDPOINT": f"http://127.0.0.1:{host.server_port}"}
+    assert "Status code: 403" in memory.json("--qmd-setup", env=env)["error"]["message"]
+    host.shutdown()
