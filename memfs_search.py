@@ -1046,9 +1046,8 @@ class Stemmer:
         self.db.execute("CREATE VIRTUAL TABLE stems USING fts5vocab(words, instance)")
 
     def stems(self, words: Iterable[str]) -> dict[str, str]:
-        """Of the words that are all letters; any other is its own stem."""
-        stems = {word: word for word in filter(str.isalpha, words)}
-        if english := [word for word in stems if word.isascii() and word not in STOP_WORDS]:
+        stems = {word: word for word in words}
+        if english := [word for word in stems if word.isalpha() and word.isascii() and word not in STOP_WORDS]:
             self.db.execute("BEGIN")
             try:
                 regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
@@ -1068,7 +1067,7 @@ class Analyser:
         self.forget()
 
     def forget(self) -> None:
-        self.stems: dict[str, str] = {}
+        self.stems: dict[str, str] = {}  # only of words that are all letters; any other is its own stem
         self.numbers = defaultdict[str, int](count_from(1).__next__, {BREAK: 0})  # of chunks, as they are met
         self.terms = [f"{BREAK}{ASIDE}{BREAK}{ASIDE}"]  # by number: a chunk's words, then any extras between ASIDEs
 
@@ -1081,7 +1080,7 @@ class Analyser:
 
     def learn(self) -> None:
         new = list(map(split_chunk, islice(reversed(self.numbers), len(self.numbers) - len(self.terms))))
-        self.stems |= self.stemmer.stems(set(chain(*chain(*new))).difference(self.stems))
+        self.stems |= self.stemmer.stems(filter(str.isalpha, set(chain(*chain(*new))).difference(self.stems)))
         stem = self.stems.get
         for words, extras in reversed(new):
             if len(words) == 1 and not extras:  # nearly all

@@ -130,6 +130,12 @@ def test_a_terminal_gets_colour_and_paths_that_open(memory):
     assert "\x1b" not in memory.run("kestrel").stdout
 
 
+@pytest.mark.parametrize("word", ["4312", "C++", "sha256", "👍"])
+def test_a_match_that_is_not_all_letters_is_coloured_too(memory, word):
+    memory.write({"a.md": f"See {word} here."})
+    assert f"\x1b[1;33m{word}\x1b[0m here" in on_terminal(memory, word)
+
+
 def test_json_does_not_wait_on_a_terminal(memory):
     assert "bad_arguments" in on_terminal(memory, "--json")
 
