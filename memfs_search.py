@@ -311,9 +311,14 @@ def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def digest_of(data: bytes) -> str:
-    """Tells versions apart without hashlib, which is slow to import."""
+def checksum(data: bytes) -> str:
+    """Without hashlib, which is slow to import."""
     return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
+
+
+def digest_of(data: bytes) -> str:
+    """Tells the versions of a text apart."""
+    return f"{len(data)} {checksum(data)}"
 
 
 def printable(text: str) -> str:
@@ -443,7 +448,7 @@ def host_memory(env: Env, context: Json) -> Memory:
 
 
 def outside_cache_dir(root: str, env: Env) -> str:
-    name = digest_of(os.fsencode(os.path.realpath(root)))
+    name = checksum(os.fsencode(os.path.realpath(root)))
     return os.path.join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search", name)
 
 
@@ -1188,8 +1193,9 @@ def walk(root: bytes, assets: bool, skipped: dict[str, str]) -> Iterator[tuple[b
 
 def read_note(path: bytes) -> bytes | None:
     """None if it is too large. The flags hold even if a link or a FIFO has just taken the file's place."""
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
-        return file.read() if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES else None
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        size = os.fstat(file.fileno()).st_size
+        return file.read(size) if size <= MAX_FILE_BYTES else None
 
 
 def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
@@ -2951,15 +2957,20 @@ def move_head(git: Git, old: str, new: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
+def check_not_ignored(git: Git, created: set[str]) -> None:
+    for ignored in git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard"):
+        if any(f"{path}/".startswith(f"{ignored}/") or ignored.startswith(f"{path}/") for path in created):
+            raise refusal("dirty_tree", f"The merge would overwrite {ignored}, which git ignores.", "Move it first.")
+
+
 def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
     heads = find_heads(git)
     check_ready_to_merge(git, heads)
     commit = commit_merge(git, heads, choices)
     before, after = tree_entries(git, heads.local), tree_entries(git, commit)
     created, deleted = after.keys() - before.keys(), before.keys() - after.keys()
-    for ignored in git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard"):
-        if any(f"{path}/".startswith(f"{ignored}/") or ignored.startswith(f"{path}/") for path in created):
-            raise refusal("dirty_tree", f"The merge would overwrite {ignored}, which git ignores.", "Move it first.")
+    if created:
+        check_not_ignored(git, created)
     if commit != heads.local:
         move_head(git, heads.local, commit)
     changes = {"created": created, "updated": differing(before, after) - created - deleted, "deleted": deleted}
