@@ -1245,6 +1245,11 @@ def file_uri(path: str) -> str:
     return "file:%" + os.fsencode(os.path.abspath(path)).hex("%")
 
 
+def folder_of(path: str) -> bytes:
+    """As the walk names it: empty, or ending in a slash."""
+    return encode(path[: path.rfind("/") + 1])
+
+
 def link_name(path: str) -> bytes:
     """What a link can name a note by, without its folder."""
     name = path.rpartition("/")[2].lower()
@@ -1273,7 +1278,7 @@ class Tables:
         """Add a file, or replace the one at `old_id`, and return its id. It can be found after `commit`."""
         note, body_start = parse_note(path, text or "")
         core_in = sum([bit for root_layout, bit in LAYOUT_BITS.items() if is_core(path, root_layout)])
-        names = (old_id, encode(path), encode(path[: path.rfind("/") + 1]), link_name(path))
+        names = (old_id, encode(path), folder_of(path), link_name(path))
         traits = (core_in, note.day, note.is_index, note.conflict, note.description, facts_of(note))
         sql = "INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
         note_id = self.db.execute(sql, (*names, problem, text is None, *traits)).lastrowid
@@ -1335,10 +1340,8 @@ class Tables:
 
     def remove_pages(self, page_ids: Iterable[int]) -> None:
         for page_id in page_ids:
-            sql = "INSERT INTO fts (fts, rowid, about, terms) VALUES ('delete', ?, ?, ?)"
-            self.db.execute(
-                sql, self.db.execute("SELECT id, about, terms FROM pages WHERE id = ?", [page_id]).fetchone()
-            )
+            row = self.db.execute("SELECT id, about, terms FROM pages WHERE id = ?", [page_id]).fetchone()
+            self.db.execute("INSERT INTO fts (fts, rowid, about, terms) VALUES ('delete', ?, ?, ?)", row)
             self.db.execute("DELETE FROM pages WHERE id = ?", [page_id])
 
     def remove(self, note_id: int) -> None:
@@ -1393,7 +1396,7 @@ class Tables:
         named: dict[bytes, int] = dict(self.db.execute(sql, [link_name(target)]))
         for path in (os.path.join(os.path.dirname(source), target), target):
             path = os.path.normpath(path).lstrip("/")
-            if note_id := named.get(encode(path[: path.rfind("/") + 1])):
+            if note_id := named.get(folder_of(path)):
                 return note_id
         return named.popitem()[1] if len(named) == 1 and "/" not in target else None
 
@@ -3584,9 +3587,8 @@ def shorter_result(result: Json, size: int, query: str) -> Json:
     return {key: result[key] for key in result if key != "also"} | texts | {"snippet": shortened(snippet, size)}
 
 
-def smaller_report(report: Json, keep: int, size: int) -> Json:
-    """With only `keep` items and, unless `size` is 0, with its texts cut to about that size."""
-    key = "results" if "results" in report else "skipped"
+def smaller_report(report: Json, key: str, keep: int, size: int) -> Json:
+    """With only `keep` of the items under `key` and, unless `size` is 0, with its texts cut to about that size."""
     kept, total = report[key][:keep], len(report[key])
     if size:
         kept = [shorter_result(item, size, report["query"]) if "snippet" in item else item for item in kept]
@@ -3606,15 +3608,15 @@ def fit(report: Json, max_chars: int, render: Callable[[Json], str]) -> tuple[Js
     if size(text := render(report)) <= max_chars:
         return report, text
     # Ever smaller forms: fewer items, then a shorter first one, then none.
-    items = len(report["results" if "results" in report else "skipped"])
-    forms = [(keep, 0) for keep in range(items - 1, 0, -1)]
+    key = "results" if "results" in report else "skipped"
+    forms = [(keep, 0) for keep in range(len(report[key]) - 1, 0, -1)]
     forms += [(1, int(FULL_CHARS * 0.8**step)) for step in range(24)] + [(0, 40)]
     low, high = 0, len(forms) - 1
     while low < high:
         middle = (low + high) // 2
-        fits = size(render(smaller_report(report, *forms[middle]))) <= max_chars
+        fits = size(render(smaller_report(report, key, *forms[middle]))) <= max_chars
         low, high = (low, middle) if fits else (middle + 1, high)
-    report = smaller_report(report, *forms[low])
+    report = smaller_report(report, key, *forms[low])
     if size(text := render(report)) > max_chars:
         raise bad_arguments("max_chars is too small.", f"Use {size(text)} or more.")
     return report, text

@@ -75,9 +75,12 @@ class Memory:
     def find(self, query, **arguments):
         return paths(self.search(query, **arguments))
 
+    def session(self, cache=".cache"):
+        return memfs_search.Session(self.env | {"XDG_CACHE_HOME": str(self.home / cache)})
+
     def search_here(self, query, session=None, **arguments):
         """In this process, for tests that patch the script or keep a session."""
-        session = session or memfs_search.Session(self.env | {"XDG_CACHE_HOME": str(self.home / ".cache")})
+        session = session or self.session()
         request = memfs_search.Request(query=query, **arguments)
         return session.call(request, lambda: memfs_search.Memory(str(self.root), "test"))
 

@@ -29,18 +29,20 @@ def test_an_edit_that_keeps_size_and_time_is_seen(server, memory):
     assert server.find("bravo") and not server.find("alpha")
 
 
-def test_two_edits_in_one_clock_tick_are_seen(memory, monkeypatch):
+@pytest.fixture
+def one_clock_tick(monkeypatch):
     now = time.time_ns()  # This disk's clock is too fine to show the fault.
     monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_mode, info.st_size, now, now, info.st_ino))
-    session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
+
+
+def test_two_edits_in_one_clock_tick_are_seen(memory, one_clock_tick):
+    session = memory.session()
     for word in ("alpha", "bravo", "delta"):
         assert paths(memory.write({"a.md": word}).search_here(word, session)) == ["a.md"]
 
 
-def test_a_server_notices_another_writing_the_index_in_the_same_clock_tick(memory, monkeypatch):
-    now = time.time_ns()
-    monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_mode, info.st_size, now, now, info.st_ino))
-    first, second = (memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")}) for _ in range(2))
+def test_a_server_notices_another_writing_the_index_in_the_same_clock_tick(memory, one_clock_tick):
+    first, second = memory.session(), memory.session()
     memory.write({"a.md": "alpha"}).search_here("alpha", first)
     [space] = first.spaces.values()
     outdated = space.notes.tables
@@ -65,7 +67,8 @@ TEXTS = st.lists(st.sampled_from(WORDS), max_size=8).map(" ".join)
 @given(st.lists(st.tuples(st.sampled_from(["write", "write", "rename", "delete"]), NAMES, NAMES, TEXTS), max_size=12))
 def test_an_updated_index_answers_as_a_fresh_one(steps):
     with tempfile.TemporaryDirectory() as home:
-        memory, kept = Memory(home), memfs_search.Session({"XDG_CACHE_HOME": f"{home}/kept"})
+        memory = Memory(home)
+        kept = memory.session("kept")
         for step, name, other, text in steps:
             if step == "write":
                 memory.write({name: text})
@@ -73,7 +76,7 @@ def test_an_updated_index_answers_as_a_fresh_one(steps):
                 memory.write({other: ""} if step == "rename" and other != name else {})
                 os.replace(memory.root / name, memory.root / other if step == "rename" else f"{home}/deleted")
             memory.search_here("alpha", kept)
-        fresh = memfs_search.Session({"XDG_CACHE_HOME": f"{home}/fresh"})
+        fresh = memory.session("fresh")
         for query in ("alpha bravo", "deploymnet", "猫 title", "a-b"):
             assert memory.search_here(query, kept) == memory.search_here(query, fresh)
 
@@ -81,24 +84,25 @@ def test_an_updated_index_answers_as_a_fresh_one(steps):
 INSERTS = ["", "\n", "alpha ", "\n```\n", "\n# Bravo\n", "---\ndescription: alpha\n---\n", filler(300)]
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=25)
 @given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from([0, 5, 30_000]), st.sampled_from(INSERTS)), max_size=4))
 def test_a_long_note_edited_anywhere_answers_as_a_fresh_one(edits):
     text = "".join(f"{filler(30)}Marker{number} alpha.\n\n" for number in range(60))
     with tempfile.TemporaryDirectory() as home:
-        memory, kept = Memory(home), memfs_search.Session({"XDG_CACHE_HOME": f"{home}/kept"})
+        memory = Memory(home)
+        kept = memory.session("kept")
         for place, dropped, inserted in [(0, 0, ""), *edits]:
             at = int(place * len(text))
             text = text[:at] + inserted + text[at + dropped :]
             memory.write({"a.md": text}).search_here("alpha", kept)
-        fresh = memfs_search.Session({"XDG_CACHE_HOME": f"{home}/fresh"})
+        fresh = memory.session("fresh")
         for query in ("alpha", "bravo", *(f"Marker{number}" for number in range(0, 60, 7))):
             assert memory.search_here(query, kept) == memory.search_here(query, fresh)
 
 
 def test_an_edit_to_a_long_note_leaves_its_other_pages_alone(memory):
     text = "".join(f"{filler(30)}Marker{number}.\n\n" for number in range(100))
-    session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
+    session = memory.session()
     memory.write({"a.md": text}).search_here("plant", session)
     [space] = session.spaces.values()
     statements = []

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-import memfs_search
 from support import filler, note, paths
 
 
@@ -50,7 +49,7 @@ def test_unreadable_files_are_named_and_tried_again(memory, monkeypatch):
         return real_open(path, *rest, **options)
 
     memory.write({"locked.md": "kestrel", "vault/a.md": "kestrel"})
-    session = memfs_search.Session({"XDG_CACHE_HOME": str(memory.home / "cache")})
+    session = memory.session()
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", refuse)
         assert memory.search_here("kestrel", session)["warnings"][0].count("Permission denied") == 2
