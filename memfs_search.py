@@ -2514,7 +2514,7 @@ GIT_SETTINGS = """core.fsmonitor=false core.quotePath=false core.splitIndex=fals
     core.attributesFile=/dev/null color.ui=false protocol.allow=never log.showSignature=false log.diffMerges=separate
     log.showRoot=true diff.orderFile=/dev/null diff.renameLimit=1000 diff.algorithm=histogram merge.renames=true
     merge.renameLimit=7000 merge.directoryRenames=false merge.renormalize=false merge.default=text
-    i18n.logOutputEncoding=UTF-8""".split()
+    i18n.logOutputEncoding=UTF-8 gc.auto=0 maintenance.auto=false""".split()
 KEPT_GIT_VARIABLES = ("GIT_AUTHOR_", "GIT_COMMITTER_", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
 PATCH_OPTIONS = """--patch --unified=0 --inter-hunk-context=0 -m --find-renames --full-index --no-ext-diff --no-textconv
     --no-notes --no-color --src-prefix=a/ --dst-prefix=b/""".split()
@@ -2870,17 +2870,60 @@ def sync_diff(git: Git, cache: str) -> Json:
 
 SIDES = ("file", "block")
 UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
+PENDING_MERGE = "memfs-search-merge"  # in the git folder while the work tree moves: the old commit and the new
+FAST_FORWARD = "merge --ff-only --quiet --no-squash --no-autostash --no-overwrite-ignore --no-verify-signatures".split()
 
 
 def refusal(code: str, cause: str, fix: str) -> MemfsError:
     return MemfsError(code, cause, f"Nothing was changed. {fix}")
 
 
-def check_ready_to_merge(git: Git, heads: Heads) -> None:
-    git_dir = git.line("rev-parse", "--absolute-git-dir")
+def has_dead_owner(lock: str) -> bool:
+    try:
+        os.kill(json.loads(read_file(lock))["pid"], 0)
+    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+@contextmanager
+def letta_lock(lock: str) -> Iterator[None]:
+    """A lock file as Letta takes one: by a hard link, so that nobody sees it half written."""
+    import uuid
+
+    if has_dead_owner(lock):
+        with letta_lock(lock + ".reap"):  # so that two processes cannot both clear it
+            if has_dead_owner(lock):
+                os.remove(lock)
+    owner = {"pid": os.getpid(), "acquiredAt": time.time_ns() // 10**6, "token": str(uuid.uuid4())}
+    draft = f"{lock}.{os.getpid()}.tmp"
+    write_file(draft, json.dumps(owner).encode())
+    try:
+        os.link(draft, lock)
+    except FileExistsError:
+        raise refusal("memory_locked", f"Another process holds {lock}.", "Try again when it has finished.") from None
+    finally:
+        os.remove(draft)
+    try:
+        yield
+    finally:
+        os.remove(lock)
+
+
+def half_merged(commit: str, cause: str) -> MemfsError:
+    state = "Some of its files may be written, but the branch has not moved, and no edit was overwritten."
+    fix = f'git add --all && git commit --allow-empty -m "Save work" && git merge --no-edit {commit}'
+    fix = f"If a killed git left .git/index.lock, delete it. To finish, run: {fix}"
+    return MemfsError("merge_unfinished", f"The merge stopped half way ({cause}). {state}", fix)
+
+
+def check_ready_to_merge(git: Git, git_dir: str, heads: Heads) -> None:
     if any(os.path.exists(os.path.join(git_dir, name)) for name in UNFINISHED):
         raise refusal("merge_in_progress", "A merge or rebase is under way.", "Finish or abort it first.")
     if uncommitted := git.uncommitted():
+        start, _, commit = decode(read_file(os.path.join(git_dir, PENDING_MERGE))).partition(" ")
+        if commit and start == heads.local:
+            raise half_merged(commit, "an earlier run did not finish")
         raise refusal("dirty_tree", f"There are uncommitted changes ({uncommitted[0]}).", "Commit them first.")
     if not heads.local:
         raise refusal("no_commits", "This memory has no commits.", "Commit or pull first.")
@@ -2942,40 +2985,49 @@ def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
         return decode(scratch.output("commit-tree", "--no-gpg-sign", *parents, tree, stdin=encode(message))).strip()
 
 
-def move_head(git: Git, old: str, new: str) -> None:
-    """Move the work tree, the index and the branch together, or put them back."""
+def check_writable(git: Git, paths: set[str]) -> None:
+    """Git would only meet these obstacles after it had changed some files."""
+    for ref in ("HEAD", git.line("symbolic-ref", "HEAD")):
+        lock = os.path.join(git.root, git.line("rev-parse", "--git-path", ref) + ".lock")
+        if os.path.exists(lock):
+            raise refusal("git_failed", f"{lock} exists.", "Wait for the git that made it, or delete it.")
+    for path in paths:
+        folder = os.path.dirname(os.path.join(git.root, path))
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        if not os.access(folder, os.W_OK):
+            raise refusal("io_error", f"{folder} cannot be written.", "Check its permissions.")
+
+
+def fast_forward(git: Git, git_dir: str, old: str, new: str, paths: set[str]) -> None:
+    """Git itself moves the tree, and refuses to overwrite anyone's edit. Nothing is ever rolled back."""
     import signal
 
-    git.attempt("update-index", "-q", "--refresh")
-    git.output("read-tree", "-m", "-u", "--dry-run", old, new)
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.SIG_IGN)  # This is the last step, and stopping git in it would do harm.
+    pending = os.path.join(git_dir, PENDING_MERGE)
+    write_file(pending, f"{old} {new}".encode())
     try:
-        git.output("read-tree", "-m", "-u", old, new)
-        git.output("update-ref", "-m", "memfs_search: resolve", "HEAD", new, old)
-    except MemfsError:
-        git.output("read-tree", "--reset", new)  # so that the next step also removes the files just written
-        git.output("read-tree", "--reset", "-u", "HEAD")
-        raise
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-def check_not_ignored(git: Git, created: set[str]) -> None:
-    for ignored in git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard"):
-        if any(f"{path}/".startswith(f"{ignored}/") or ignored.startswith(f"{path}/") for path in created):
-            raise refusal("dirty_tree", f"The merge would overwrite {ignored}, which git ignores.", "Move it first.")
+        git.output(*FAST_FORWARD, new)
+    except MemfsError as error:
+        if "would be overwritten" not in error.cause and paths.intersection(git.uncommitted()):
+            raise half_merged(new, error.cause) from None
+        os.remove(pending)
+        code = "dirty_tree" if "would be overwritten" in error.cause else error.code
+        raise refusal(code, error.cause, "Commit or move what `git status --ignored` lists, and try again.") from None
+    os.remove(pending)
 
 
 def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
-    heads = find_heads(git)
-    check_ready_to_merge(git, heads)
-    commit = commit_merge(git, heads, choices)
-    before, after = tree_entries(git, heads.local), tree_entries(git, commit)
+    git_dir = git.line("rev-parse", "--absolute-git-dir")
+    with letta_lock(os.path.join(git_dir, "letta-memory-operation.lock")):
+        heads = find_heads(git)
+        check_ready_to_merge(git, git_dir, heads)
+        commit = commit_merge(git, heads, choices)
+        before, after = tree_entries(git, heads.local), tree_entries(git, commit)
+        check_writable(git, differing(before, after))
+        fast_forward(git, git_dir, heads.local, commit, differing(before, after))
     created, deleted = after.keys() - before.keys(), before.keys() - after.keys()
-    if created:
-        check_not_ignored(git, created)
-    if commit != heads.local:
-        move_head(git, heads.local, commit)
     changes = {"created": created, "updated": differing(before, after) - created - deleted, "deleted": deleted}
     return {"ok": True, **{key: sorted(map(label_of, paths)) for key, paths in changes.items()}, "commit": commit}
 

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from remotes import diverge
 from support import Memory, Server
 
 settings.register_profile(
@@ -18,3 +19,9 @@ def memory(tmp_path):
 def server(memory):
     with Server(memory) as running:
         yield running
+
+
+@pytest.fixture
+def torn(memory):
+    ours, theirs = {"a.md": "ours\n", "mine.md": "m\n"}, {"a.md": "theirs\n", "new.md": "n\n"}
+    return diverge(memory, {"a.md": "base\n"}, ours, theirs)

@@ -1,5 +1,6 @@
 """Drive memfs_search.py from outside, as a shell or a host does."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -37,6 +38,14 @@ def processes(marker):
     """Ids of the live processes whose command line holds `marker`."""
     table = subprocess.run(["ps", "-Aww", "-o", "pid=,args="], capture_output=True, text=True, errors="replace").stdout
     return [int(line.split()[0]) for line in table.splitlines() if str(marker) in line]
+
+
+def as_ordinary_user():
+    """For `preexec_fn`. Where root runs the tests, as in containers, it gives up its right to ignore permissions."""
+    if os.geteuid() == 0:
+        drop_capability, override_permissions = 24, (1, 2, 3)
+        for capability in override_permissions:
+            assert ctypes.CDLL(None).prctl(drop_capability, capability, 0, 0, 0) == 0
 
 
 class Memory:
