@@ -15,6 +15,7 @@ lint: $(ENVS)/lint/ready
 	$(ENVS)/lint/bin/ruff check .
 	$(ENVS)/lint/bin/ruff format --check .
 	$(ENVS)/lint/bin/mypy --strict --cache-dir .cache/mypy memfs_search.py
+	$(ENVS)/lint/bin/radon cc --json memfs_search.py | $(PYTHON) tests/check_complexity.py
 
 test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL)
 	PATH="$(NODE_BIN):$$PATH" TEST_MODEL="$(MODEL)" $(ENVS)/integration/bin/python -m pytest tests/integration $(ARGS)

@@ -8,44 +8,23 @@
     argv | JSON | MCP | Letta -> Request -> Memory -> Notes -> Index -> Hits -> Report -> JSON | text
 
 The files are the truth. The index is a cache that every search first checks against them.
-Each section uses only those above it; a pure one does no I/O.
+Each part uses only those above it.
 
-     1 Limits and weights          the bounds that users meet, and the numbers that ranking uses
-     2 Records and the error       what flows between the sections
-     3 Text (pure)                 bytes, patterns, and printing safely
-     4 Finding the memory          whose memory: never a guess
-     5 Paths and private files     where the cache goes; which paths are notes, and core
-     6 Frontmatter (pure)          the YAML that agents write
-     7 Markdown (pure)             a body to blocks, pages, sentences and passages
-     8 Notes (pure)                a file's dates, fields and links
-     9 Words (pure)                folding and splitting, the same for notes and queries
-    10 Terms                       stemming; drafts to pages
-    11 Reading files               the walk, and why a file is left out
-    12 Index tables                what SQLite and FTS5 store and answer
-    13 Keeping the index fresh     stamps, the lock and the seal
-    14 Query                       words to weighted terms; prefixes and typos
-    15 Ranking (pure)              BM25, closeness, links, fusion with vectors
-    16 Snippets (pure)             the sentences that answer
-    17 Child processes             time limits and cancelling
-    18 QMD's model and index       a private vector index, and the only download
-    19 Vector search               passages to QMD, and its answers back to hits
-    20 Git                         running it safely; dates of files
-    21 History                     text that commits removed
-    22 Comparing with the remote   sync status and diff
-    23 Resolving conflicts         the only code that changes memory
-    24 Arguments (pure)            one table for the schema, the options and the checks
-    25 Filters (pure)              path, exclude, where, since and until
-    26 Search commands             search and history, from request to report
-    27 Status and upkeep           status, reindex and QMD set-up
-    28 The session                 what is kept between calls
-    29 Output (pure)               a report as JSON or text
-    30 The budget (pure)           a report cut to max_chars
-    31 MCP server                  JSON-RPC on standard input and output
-    32 Letta bridge                the JavaScript that --install writes
-    33 Options (pure)              argparse
-    34 Serving Letta               the bridge's calls and the slash command
-    35 The terminal                colour, progress, and which stream gets what
-    36 Main                        argv to an action and an exit status
+     1 Limits and records      the bounds that users meet, the weights, and what flows between the parts
+     2 Paths                   whose memory, where its cache goes, and private files
+     3 Notes                   frontmatter, dates, and markdown as blocks, pages and sentences
+     4 Analysis                text to words and tokens, the same for notes and queries
+     5 Index                   all the SQL, and keeping it in step with the files
+     6 Queries                 words to weighted terms; prefixes and typos
+     7 Ranking and snippets    the best notes, and the sentences that answer
+     8 Processes and QMD       time limits and cancelling; vector search
+     9 Git                     commits, the text that they removed, and sync
+    10 Commands                filters, search, history, status, and the tool's arguments
+    11 Output                  a report as JSON or text, within its budget
+    12 Front ends              MCP, the Letta bridge, and the command line
+
+To add a filter, give it a row in FILTERS and a field in Request. An action is a row in TOOL_ACTIONS, or in ACTIONS if
+only the command line has it. A field of Result reaches JSON by itself.
 
 A script is compiled on every run, so modules that a plain search does not need are imported where used.
 """
@@ -63,107 +42,91 @@ import json
 import math
 import os
 import re
+import signal
 import sqlite3
-import stat
 import sys
 import time
 import unicodedata
 import zlib
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from heapq import heappop, heappush
 from itertools import accumulate, chain, filterfalse, groupby, islice, takewhile
-from itertools import count as count_from
-from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from operator import attrgetter
+from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, realpath
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, Union
 
 if TYPE_CHECKING:
-    import subprocess
-    import threading
+    from subprocess import Popen
+    from threading import Thread
 
-# ==== 1. Limits and weights ===========================================================================================
+    Child = Popen[bytes]
 
-TOOL_NAME, VERSION = "memfs_search", "1.0.0"
+# ==== 1. Limits and records ===========================================================================================
+
+TOOL_NAME = "memfs_search"
+VERSION = "1.0.0"
 IDENTITY = {"name": TOOL_NAME, "version": VERSION}  # as an MCP server, and as QMD's client
-INDEX_FORMAT = 2  # Raise it when the tables or the analysis of text change.
+INDEX_FORMAT = 3  # Raise it when the tables or the analysis of text change.
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_REQUEST_BYTES = 2**20
 MAX_HEADER_CHARS = 64_000
 MAX_QUERY_CHARS = 4_000
-MAX_QUERY_TERMS = 32  # A pasted paragraph is searched by its rarest words.
-MAX_PHRASE_WORDS = 32
+MAX_QUERY_TERMS = 64  # A pasted paragraph is searched by its rarest words.
 MAX_LIST_ITEMS = 100
 DEFAULT_RESULTS = 8
 MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 MAX_HISTORY_COMMITS = 5_000
 MAX_HISTORY_BYTES = 32 * 2**20
+CHILD_SECONDS = 45
 
 SENTENCE_CHARS = 300
 SNIPPET_CHARS = 600
 FULL_CHARS = 6_000
 PAGE_CHARS = 20_000  # Letta's default limit on a file, so nearly every note is one page.
-PAGE_SLACK_CHARS = 2_000  # how far a full page runs on to reach the end of a paragraph
-PAGE_BITS = 10  # A page's id is its note's id, then its number in this many bits.
 
-CLOCK_TICK_NS = 2 * 10**9  # The coarsest file timestamps in use, FAT's.
-LOCK_WAIT_SECONDS = 20
-DISK_RETRY_SECONDS = 60
-CHILD_SECONDS = 45
-EMBED_WAIT_SECONDS = 7
+# ---- Weights ----
 
-# What a term of the query is worth, as a share of its rarity.
-RARITY_POWER = 0.7  # Under 1, so that one rare word does not outvote all the others.
-PART_WEIGHT = 0.4  # one part of an identifier, or one character of a Chinese word
-EXACT_WEIGHT = 0.8  # an identifier exactly as typed
-SPLIT_WEIGHT = 0.6  # an identifier's parts in order, however they are joined
-PREFIX_WEIGHT = 0.3  # a longer word that starts with the query's
-FILLER_WEIGHT = 0.3
-STOP_WEIGHT = 0.4
-STOP_BUDGET = 0.9  # All stop words together are worth at most this share of an average term.
-PAIR_WEIGHT = 0.7  # two of the query's words side by side
-STOP_PAIR_WEIGHT = 0.15  # the same, where one is a stop word
-PHRASE_WEIGHT = 0.3  # the whole query word for word, for each of its words
-PHRASE_SAMPLE = 50  # Candidates are chosen for their phrases, so a phrase is rarer than it looks among them.
-DATE_WEIGHT = 2.0  # a day or a month, however it was typed
-MIN_PREFIX_LETTERS = 4
-MIN_TYPO_LETTERS = 6
-TWO_TYPOS_LETTERS = 9
-SPELLING_LETTERS = range(MIN_TYPO_LETTERS - 1, 31)  # the words that a typo can be corrected to
-SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
-PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
+
+class Kind(NamedTuple):
+    """A way in which a note can hold something that was asked for."""
+
+    weight: float  # times the term's rarity
+    admits: bool = True  # whether it alone makes a note a result
+    finds: bool = True  # whether a note that holds it holds the word that it came from
+
+
+WORD = Kind(1.0)  # in any form with the same stem
+TYPED = Kind(0.5)  # besides, as it was typed: universe, not only university
+PREFIX = Kind(0.3)  # a longer word that starts with it
+IDENTIFIER = Kind(0.8)  # exactly as typed
+SEQUENCE = Kind(0.6)  # an identifier's parts in order, however they are joined
+PART = Kind(0.4, finds=False)  # one part of an identifier, or one character of a Chinese word
+DETAIL = Kind(0.4, admits=False, finds=False)  # a part that says too little by itself
+PAIR = Kind(0.7, admits=False, finds=False)  # two of the query's words side by side
+DATE = Kind(2.0)  # a day or a month, however it was typed
+RARITY_POWER = 0.5  # Under 1, so that one rare word does not outvote all the others.
 
 # How a note earns its score.
-SATURATION = 0.4  # BM25's k1
+SATURATION = 1.2  # BM25's k1
 LENGTH_PENALTY = 0.6  # BM25's b
-USUAL_NOTE_CHARS = 2_500  # Fixed rather than averaged, so that all short notes count as about equally short.
-ABOUT_WEIGHT = 1.1  # a term in the path, frontmatter or title
-SENTENCE_WEIGHT = 0.3  # the best sentence
-PASSAGE_WEIGHT = 0.6  # the best three sentences in a row, with their heading
-COVERAGE_WEIGHT = 0.5  # the share of the score that depends on how much of the query is found
-TYPED_FORM_BOOST = 1.1  # a short query's words as typed: universe, not only university
+USUAL_PAGE_CHARS = 2_500  # Fixed rather than averaged, so that all short notes count as about equally short.
+ABOUT_WEIGHT = 1.0  # a term in the path, frontmatter or title
+PASSAGE_WEIGHT = 0.9  # the best three sentences in a row
 CORE_BOOST = 1.05
-RECENCY_BOOST = 1.02  # the newest dated candidate against the oldest
-INDEX_FILE_PENALTY = 0.6
-INDEX_TARGET_MARGIN = 1.05  # the note that an index file's best line points to, against that file
-LINK_PULL = 0.45  # how far a note that the best hit links to moves toward its score
-LINK_FIT_PULL = 0.2  # and how much further, if the link stands in the sentence that matches best
-PROPOSAL_ABOUT_WEIGHT = 4.0  # ABOUT_WEIGHT's counterpart where FTS5 proposes candidates
-SPARE_CANDIDATES = 12  # scored beyond the limit, unless FTS5 rates them under this share of its best:
-CANDIDATE_CUTOFF = 0.35
+RECENCY_BOOST = 1.01  # the newest dated candidate against the oldest
+LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
 
-# How much of a sentence's worth passes to its neighbour in a snippet.
-BOUND_CARRY = 0.9  # to what a heading, lead-in or question introduces, and within a code block
-FORWARD_CARRY = 0.85
-BACKWARD_CARRY = 0.7
-PARAGRAPH_CARRY = 0.4
-OWN_WORTH_SHARE = 0.5  # what a neighbour adds for its own matches
-REPEAT_POWER = 0.4  # A word that is all over a note does not point at the answer in it.
-LINK_LINE_WEIGHT = 0.3  # a line in a list of links
+# What a sentence is worth to a snippet.
+CLOSE_CARRY = 0.85  # the share that passes to its neighbour in a paragraph, or to what it introduces
+LOOSE_CARRY = 0.4  # and across the end of a paragraph
+OWN_WORTH_SHARE = 0.5  # what that neighbour adds for its own matches
 OPENING_BOOST = 2.0  # Asked for its very subject, a note answers in its first sentences.
 OPENING_SENTENCES = 4  # The boost has halved by here.
 
@@ -172,10 +135,12 @@ VECTOR_WEIGHT = 0.15
 VECTOR_DOUBT_WEIGHT = 0.9  # more, by the share of the query that the best keyword hit does not hold in one sentence
 VECTOR_RANK_OFFSET = 5  # The bonus has halved by this rank.
 
-# ==== 2. Records and the error ========================================================================================
+# ---- From a request to hits ----
 
 Json = dict[str, Any]
 Env = Mapping[str, str]
+Fields = dict[str, list[str]]  # frontmatter, with nested keys joined by dots
+Needles = set[str]  # terms, each as it would stand in a page's tokens
 T = TypeVar("T")
 
 
@@ -184,7 +149,21 @@ class MemfsError(Exception):
 
     def __init__(self, code: str, cause: str, fix: str) -> None:
         super().__init__(f"{cause} {fix}")
-        self.code, self.cause = code, cause
+        self.code = code
+        self.cause = cause
+
+
+bad_arguments = partial(MemfsError, "bad_arguments")
+
+
+class Notice(NamedTuple):
+    """A warning. Code goes by its kind, and people by its text."""
+
+    kind: str
+    text: str
+
+
+Notices = tuple[Notice, ...]
 
 
 class Request(NamedTuple):
@@ -209,96 +188,173 @@ class Request(NamedTuple):
 class Memory(NamedTuple):
     root: str
     found_by: str
-    warnings: Sequence[str] = ()
+    warnings: Notices = ()
 
 
-class Note(NamedTuple):
-    """What holds for a file as a whole."""
-
-    path: str
-    fields: dict[str, list[str]]
-    description: str
-    dates: list[str]  # every reading of those in the path and the frontmatter
-    day: str  # the first that is whole and unambiguous, else ""
-    is_index: bool
-    conflict: bool
+class Commit(NamedTuple):
+    commit: str
+    date: str
+    subject: str
+    blobs: dict[str, str]  # of each path that it changed; the last one of a path that it deleted
 
 
-class Draft(NamedTuple):
-    """About PAGE_CHARS of a note's body. Pages keep a huge note cheap to score and to update."""
-
-    note: Note
-    number: int
-    first_line: int  # 1-based and counting the frontmatter, as an editor shows it
-    heading: str  # in force where the page starts
-    blocks: list[tuple[str, str]]  # (kind, text)
-
-
-class Page(NamedTuple):
-    """A draft as sentences and as terms."""
-
-    first_line: int
-    heading: str
-    text: str
-    kinds: str  # a letter a sentence: HEADING, CODE or PROSE
-    cuts: Sequence[int]  # where each sentence starts in `text`, then its length
-    about: str  # terms of the path, frontmatter and title; only on a note's first page
-    terms: str  # the words of every sentence, then the extra terms of every sentence
-    term_cuts: Sequence[int]  # where each of those runs ends in `terms`
-
-
-class Candidate(NamedTuple):
-    """A page as the index returns it, with what ranking and the report need of its note."""
+class Entry(NamedTuple):
+    """What the index knows of a note as a whole."""
 
     id: int
     path: str
-    core: bool
-    description: str
-    day: str
-    is_index: bool
-    conflict: bool
-    page: Page
-
-    @property
-    def note_id(self) -> int:
-        return self.id >> PAGE_BITS
-
-    @property
-    def page_number(self) -> int:
-        return self.id % (1 << PAGE_BITS)
+    core: bool = False
+    updated: str = ""
+    day: str = ""  # its own date, from its path or frontmatter
+    description: str = ""
+    title: str = ""
+    conflict: bool = False
+    fields: str = "{}"  # as JSON, since few searches read them
+    commit: Commit | None = None  # for history: the one that removed this text
 
 
-class Term(NamedTuple):
-    needle: str  # as it stands in a page's terms: " red team ", or " auth" for a prefix
-    weight: float
-    admits: bool = False  # whether it alone makes a note a result
-    needs: int = 0  # for a phrase, the bits of the terms in it
+class Page(NamedTuple):
+    """About PAGE_CHARS of a note, as sentences and as tokens. Pages keep a huge note cheap to score and to update."""
 
+    number: int
+    is_last: bool
+    first_line: int  # of `text`
+    start: int  # the body's first sentence. Before it comes the frontmatter or, on a later page, the heading in force.
+    text: str
+    kinds: str  # a letter a sentence
+    about: str  # tokens of the path, frontmatter and title
+    tokens: str  # the words of every sentence, then the extra tokens of every sentence
+    cuts: Sequence[int]  # where each sentence starts in `text`, then its length
+    token_cuts: Sequence[int]  # where each of those runs ends in `tokens`
 
-class Query(NamedTuple):
-    terms: list[Term]  # weighed by their rarity in the whole memory
-    hints: list[Term]  # phrases and stop words, still to be weighed by their rarity among the candidates
-    quoted: list[str]  # needles of the phrases in quotes
-    typed: list[str]  # a short query's words, unstemmed
-    unknown: list[str]
-    warnings: list[str]
+    def span(self, start: int, stop: int) -> str:
+        return self.text[self.cuts[start] : self.cuts[stop]]
+
+    def sentence(self, number: int) -> str:
+        return self.span(number, number + 1)
 
 
 class Hit(NamedTuple):
-    """Term i of the query is bit i in every mask; the hints follow the terms."""
-
-    candidate: Candidate
-    counts: dict[int, int]  # bit -> occurrences in the page
-    masks: dict[int, int]  # sentence -> the terms in it
-    about_mask: int
-    score: float = 0.0
+    note: Entry
+    page: Page
+    score: float
+    about: Needles  # the terms in the note's path, frontmatter and title
+    sentences: dict[int, Needles]  # the terms in each sentence that has some
+    quotes: int  # how many of the quoted phrases it holds
     passage: range = range(0)  # the sentences that QMD matched
 
 
-# ==== 3. Text (pure) ==================================================================================================
+# ---- Reports. A field's name is its key in JSON, which leaves out a field that has its default. ----
 
-# Patterns are strings, compiled on first use: most runs need few of them. A look-up here is quicker than `re`'s.
-regex: Callable[[str], re.Pattern[str]] = lru_cache(re.compile)
+
+class Result(NamedTuple):
+    path: str
+    line: int
+    score: float
+    core: bool
+    description: str
+    heading: str
+    snippet: str
+    cut: bool = False
+    conflict: bool = False
+    commit: str = ""
+    date: str = ""
+    subject: str = ""
+    also: Sequence[Any] = ()  # the Results for other versions of the same file
+
+
+class FileName(NamedTuple):
+    path: str
+
+
+Item = Union[Result, FileName]
+
+
+class SearchReport(NamedTuple):
+    query: str
+    mode: str
+    memory_dir: str
+    results: Sequence[Item]
+    unknown_words: Sequence[str]
+    warnings: Notices
+    corrections: Mapping[str, str] = {}  # as typed -> as searched
+    action: str = "search"
+    omitted: int = 0
+
+
+class Problem(NamedTuple):
+    """A file that is left out, or was read only in part."""
+
+    path: str
+    cause: str
+    skipped: bool = True
+
+
+class StatusReport(NamedTuple):
+    memory_dir: str | None
+    exists: bool
+    qmd: str
+    markdown_files: int
+    skipped: Sequence[Problem]
+    warnings: Notices
+    problem: str = ""
+    found_by: str = ""
+    layout: str = ""
+    index: str = ""  # type: ignore[assignment]
+    sync: str = ""
+    qmd_version: str = ""
+    qmd_model: str = ""
+    qmd_passages: int | None = None
+    qmd_pending: int | None = None
+    semantic: str = ""
+    omitted: int = 0
+
+
+class SyncStatus(NamedTuple):
+    conflicts: list[str]
+    locationMismatches: list[str]
+    pendingFromFile: list[str]
+    newFiles: list[str]
+    pendingFromBlock: list[str]
+    newBlocks: list[str]
+    isClean: bool
+    lastSync: str | None
+    warnings: Notices = ()
+
+
+class SyncDiff(NamedTuple):
+    diffPath: str
+    conflicts: list[str]
+    metadataOnly: list[str]
+    warnings: Notices = ()
+
+
+class SyncResolved(NamedTuple):
+    created: list[str]
+    updated: list[str]
+    deleted: list[str]
+    commit: str
+    warnings: Notices = ()
+
+
+class Done(NamedTuple):
+    """What an action for upkeep did."""
+
+    message: str
+    files: list[str] | None = None
+    markdown_files: int | None = None
+    passages: int | None = None
+    model: str = ""
+    version: str = ""
+    warnings: Notices = ()
+
+
+ToolReport = Union[SearchReport, StatusReport]
+Report = Union[ToolReport, SyncStatus, SyncDiff, SyncResolved, Done]
+Reply = Callable[[int], ToolReport]  # the report that a budget of so many characters buys
+
+# ---- Text ----
+
 UNSAFE = "[\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
@@ -311,14 +367,9 @@ def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def checksum(data: bytes) -> str:
-    """Without hashlib, which is slow to import."""
-    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
-
-
 def digest_of(data: bytes) -> str:
-    """Tells the versions of a text apart."""
-    return f"{len(data)} {checksum(data)}"
+    """Tells the versions of a text apart, without hashlib, which is slow to import."""
+    return f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}{len(data)}"
 
 
 def printable(text: str) -> str:
@@ -327,7 +378,7 @@ def printable(text: str) -> str:
 
 
 def fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    fence = "`" + max(["``", *re.findall("`+", text)])
     return "\n".join([fence, *map(printable, text.removesuffix("\n").split("\n")), fence])
 
 
@@ -335,7 +386,17 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-# ==== 4. Finding the memory ===========================================================================================
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def caseless(text: str) -> str:
+    return unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
+
+
+# ==== 2. Paths ========================================================================================================
+
+# ---- Finding the memory ----
 
 
 class NoMemoryError(MemfsError):
@@ -346,8 +407,15 @@ class NoMemoryError(MemfsError):
         self.tried = tried
 
 
+def read_file(*path: str) -> str:
+    """Empty if it cannot be read."""
+    with suppress(OSError), open(join(*path), "rb", buffering=0) as file:
+        return decode(file.read())
+    return ""
+
+
 def home_path(env: Env, variable: str, default: str) -> str:
-    return os.path.abspath(env.get(variable) or os.path.expanduser(f"~/{default}"))
+    return abspath(env.get(variable) or expanduser(f"~/{default}"))
 
 
 def letta_dir(env: Env) -> str:
@@ -356,31 +424,25 @@ def letta_dir(env: Env) -> str:
 
 def agent_stores(env: Env) -> list[str]:
     """The folders that hold agents: the local backend's, then the cloud's."""
-    local = env.get("LETTA_LOCAL_BACKEND_DIR") or os.path.join(letta_dir(env), "lc-local-backend")
-    return [os.path.join(local, "memfs"), os.path.join(letta_dir(env), "agents")]
+    local = env.get("LETTA_LOCAL_BACKEND_DIR") or join(letta_dir(env), "lc-local-backend")
+    return [join(local, "memfs"), join(letta_dir(env), "agents")]
 
 
 def agent_folders(env: Env) -> dict[str, str]:
     """Every agent's memory folder, by id."""
     folders: dict[str, str] = {}
-    for store in agent_stores(env):
-        for agent_id in sorted(os.listdir(store)) if os.path.isdir(store) else ():
-            if os.path.isdir(folder := os.path.join(store, agent_id, "memory")):
+    for store in filter(isdir, agent_stores(env)):
+        for agent_id in sorted(os.listdir(store)):
+            if isdir(folder := join(store, agent_id, "memory")):
                 folders.setdefault(agent_id, folder)
     return folders
 
 
 def agent_name(folder: str) -> str:
     """`user.name` in the memory's git config, read without starting git."""
-    name = section = ""
-    with suppress(OSError), open(os.path.join(folder, ".git", "config"), encoding="utf-8", errors="replace") as config:
-        for line in config:
-            key, _, value = (part.strip() for part in line.partition("="))
-            if key.startswith("["):
-                section = key.lower()
-            elif (section, key.lower()) == ("[user]", "name"):
-                name = re.sub(r'\\(.)|"', r"\1", value)
-    return name
+    setting = r"(?im)^[ \t]*\[user\].*\n(?:(?![ \t]*\[).*\n)*?[ \t]*name[ \t]*=(.*)"
+    names = re.findall(setting, read_file(folder, ".git", "config")) or [""]
+    return re.sub(r'\\(.)|"', r"\1", names[-1].strip())
 
 
 def list_agents(folders: dict[str, str]) -> str:
@@ -388,90 +450,175 @@ def list_agents(folders: dict[str, str]) -> str:
 
 
 def named_memory(folder: str, found_by: str) -> Memory:
-    root = os.path.abspath(os.path.expanduser(folder)) if folder else ""
-    if not os.path.isdir(root):
+    root = folder and abspath(expanduser(folder))
+    if not isdir(root):
         raise NoMemoryError(f"The memory folder '{root}', from {found_by}, does not exist or is not a folder.", root)
     return Memory(root, found_by)
 
 
-def agent_memory(env: Env, agent: str, found_by: str, by_name: bool = False) -> Memory:
+def memory_by_id(env: Env, agent: str, found_by: str, others: str = "") -> Memory:
+    if folder := agent_folders(env).get(agent):
+        return named_memory(folder, found_by)
+    local, cloud = agent_stores(env)
+    tried = join(local if agent.startswith("agent-local-") else cloud, agent, "memory")
+    raise NoMemoryError(f"The agent '{agent}', from {found_by}, has no memory folder.{others}", tried)
+
+
+def memory_by_id_or_name(env: Env, agent: str) -> Memory:
     folders = agent_folders(env)
-    if agent in folders:
-        return named_memory(folders[agent], found_by)
-    named = {key: path for key, path in folders.items() if by_name and agent_name(path).casefold() == agent.casefold()}
-    if len(named) > 1:
-        raise NoMemoryError(f"Several agents are named '{agent}': {list_agents(named)}.", fix="Pass --agent ID.")
-    if not (named and agent):
-        known = f" Agents here: {list_agents(folders)}." if by_name and folders else ""
-        tried = os.path.join(agent_stores(env)[not agent.startswith("agent-local-")], agent, "memory")
-        raise NoMemoryError(f"The agent '{agent}', from {found_by}, has no memory folder.{known}", tried)
-    return named_memory(named.popitem()[1], found_by)
+    if agent and agent not in folders:
+        named = {key: path for key, path in folders.items() if caseless(agent_name(path)) == caseless(agent)}
+        if len(named) > 1:
+            raise NoMemoryError(f"Several agents are named '{agent}': {list_agents(named)}.", fix="Pass --agent ID.")
+        agent = min(named, default=agent)
+    return memory_by_id(env, agent, "--agent", f" Agents here: {list_agents(folders) or 'none'}.")
 
 
-def find_memory(env: Env, folder: str | None, agent: str | None) -> Memory:
-    """What the caller names, else what the environment names, else the machine's only agent. Never a guess."""
-    if folder is not None:
-        return named_memory(folder, "--memory-dir")
-    if agent is not None:
-        return agent_memory(env, agent, "--agent", by_name=True)
+def inherited_memory(env: Env) -> Memory:
+    """What the environment names, else the machine's only agent. Never a guess."""
     folder_variable = next(filter(env.get, ("MEMORY_DIR", "LETTA_MEMORY_DIR")), "")
     agent_variable = next(filter(env.get, ("AGENT_ID", "LETTA_AGENT_ID")), "")
-    warnings = []
+    warnings: Notices = ()
     if folder_variable:
         try:
             return named_memory(env[folder_variable], folder_variable)
         except NoMemoryError as error:
             if not agent_variable:
                 raise
-            warnings.append(f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead.")
+            text = f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead."
+            warnings = (Notice("memory", text),)
     if agent_variable:
-        return agent_memory(env, env[agent_variable], agent_variable)._replace(warnings=warnings)
+        return memory_by_id(env, env[agent_variable], agent_variable)._replace(warnings=warnings)
     folders = agent_folders(env)
     if len(folders) != 1:
         found = f"several agents: {list_agents(folders)}" if folders else "no Letta agent"
         raise NoMemoryError(f"No memory was named, and this machine has {found}.")
-    return named_memory(folders.popitem()[1], "the only agent on this machine")
+    return named_memory(min(folders.values()), "the only agent on this machine")
 
 
 def host_memory(env: Env, context: Json) -> Memory:
     """The memory of the agent that Letta Code is running. An inherited MEMORY_DIR may be another agent's."""
     if context.get("enabled") is False:
         raise NoMemoryError("Memory (MemFS) is off for this agent.", fix="Turn it on, and run without --stateless.")
-    if context.get("memoryDir"):
-        return named_memory(context["memoryDir"], "Letta Code")
-    if context.get("agentId"):
-        return agent_memory(env, context["agentId"], "Letta Code")
+    if folder := context.get("memoryDir"):
+        return named_memory(folder, "Letta Code")
+    if agent := context.get("agentId"):
+        return memory_by_id(env, agent, "Letta Code")
     raise NoMemoryError("Letta Code named no agent and no memory.", fix="Select an agent, or update Letta Code.")
 
 
-# ==== 5. Paths and private files ======================================================================================
+# ---- Inside the memory ----
 
 
-def outside_cache_dir(root: str, env: Env) -> str:
-    name = checksum(os.fsencode(os.path.realpath(root)))
-    return os.path.join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search", name)
+def is_note_name(path: str) -> bool:
+    return path.lower().endswith((".md", ".markdown"))
+
+
+def without_extension(path: str) -> str:
+    return path.rpartition(".")[0] if is_note_name(path) else path
+
+
+def is_hidden(path: str) -> bool:
+    return "/." in f"/{path}" or "/node_modules/" in f"/{path}/"
+
+
+def core_layout(path: str) -> str:
+    """The layout in which a note is core: "root", where there is a root MEMORY.md, else "system"."""
+    if not is_note_name(path):
+        return ""
+    if "/" not in path:
+        return "root"
+    return "system" if path.startswith("system/") else ""
+
+
+def is_repository(root: str) -> bool:
+    return exists(join(root, ".git"))
+
+
+def git_folders(root: str) -> tuple[str, str]:
+    """A work tree's own git folder, and the shared one. They differ in a linked worktree."""
+    own = join(root, ".git")
+    if isdir(own):
+        return own, own
+    own = realpath(join(root, read_file(own).removeprefix("gitdir:").strip()))
+    return own, realpath(join(own, read_file(own, "commondir").strip()))
+
+
+# No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
+stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
+Stamp = tuple[int, int, int, int, int]
+
+
+def head_signature(root: str) -> str:
+    """Changes whenever the commits behind HEAD may have, and starts no git."""
+    own, shared = git_folders(root)
+    head = read_file(own, "HEAD")
+    signature = head + read_file(shared, head.removeprefix("ref:").strip())
+    for name in ("packed-refs", "shallow", "reftable/tables.list"):
+        with suppress(OSError):
+            signature += str(stamp_of(os.stat(f"{shared}/{name}")))
+    return signature
+
+
+# ---- The cache ----
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return join(path, "").startswith(join(folder, ""))
 
 
 def cache_dir(root: str, env: Env) -> str:
-    """Inside .git where possible: there Letta guards the cache as it guards the memory."""
-    git_dir = os.path.join(root, ".git")
-    return os.path.join(git_dir, "memfs-search") if os.path.isdir(git_dir) else outside_cache_dir(root, env)
+    """Outside the memory, where exports and grep do not reach. Empty where nothing may be kept on disk."""
+    own, shared = git_folders(root)
+    if own != shared:  # Letta makes a worktree for every reflection, and would leave its cache behind.
+        return ""
+    real_root = realpath(root)
+    parent = join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search")
+    for store in map(realpath, agent_stores(env)):
+        for folder in (dirname(real_root), realpath(dirname(root))):  # The memory folder may be a symlink.
+            if is_inside(dirname(folder), store):
+                agent = folder[len(store) :].split(os.sep)[1]
+                parent = join(store, agent, ".memfs-search")  # which Letta guards as it guards the memory
+    return "" if is_inside(realpath(parent), real_root) else join(parent, digest_of(os.fsencode(real_root)))
+
+
+def remove_folder(path: str) -> None:
+    """As much of it as we may. Of a symlink, only the link."""
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.remove(path)
+
+
+def remove_cache_in_git(root: str) -> None:
+    """Version 1 kept its copy of the notes where exports and backups carried it out."""
+    for name in ("memfs-search", "memfs-search.old"):
+        if os.path.lexists(cache := f"{root}/.git/{name}") and not os.path.islink(dirname(cache)):
+            remove_folder(cache)
+
+
+def nearest_folder(path: str) -> str:
+    return path if isdir(path) or path == dirname(path) else nearest_folder(dirname(path))
 
 
 def make_private_dir(path: str) -> None:
-    parent = os.path.dirname(path)
-    if not os.path.exists(parent):
-        make_private_dir(parent)
-    with suppress(FileExistsError):
-        os.mkdir(path, 0o700)
+    """Refuses under sudo, since the owner could never change or delete what root left there."""
+    if not path:
+        raise PermissionError("nothing is kept on disk for a linked worktree, or inside the memory")
+    if os.geteuid() == 0 and os.stat(nearest_folder(path)).st_uid != 0:
+        raise PermissionError(f"{nearest_folder(path)} is another user's")
+    if not exists(path):
+        make_private_dir(dirname(path))
+        os.makedirs(path, 0o700, exist_ok=True)
 
 
-def write_file(path: str, data: bytes, mode: int = 0o600) -> None:
+def write_file(path: str, text: str, mode: int = 0o600) -> None:
     """Readers see the old file or the new one, never half of it."""
-    draft = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.{os.getpid()}")
+    draft = join(dirname(path), f".{basename(path)}.{os.getpid()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-            file.write(data)
+        with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
+            file.write(encode(text))
         os.replace(draft, path)
     except BaseException:
         with suppress(OSError):
@@ -479,324 +626,184 @@ def write_file(path: str, data: bytes, mode: int = 0o600) -> None:
         raise
 
 
-def read_file(path: str | bytes) -> bytes:
-    """Empty if it cannot be read."""
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read()
-    return b""
+@contextmanager
+def locked(path: str, wait: float, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
+    """An open private file that no other process holds. The system frees it if we are killed."""
+    deadline = time.monotonic() + wait
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    try:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"another process holds {path}")
+            time.sleep(0.005)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
-def has_root_layout(root: str) -> bool:
-    # On a disk that ignores case, exists() would also say yes to a note named memory.md.
-    return os.path.exists(os.path.join(root, "MEMORY.md")) and "MEMORY.md" in os.listdir(root)
+# ==== 3. Notes ========================================================================================================
 
-
-def is_note_name(path: str) -> bool:
-    return path.lower().endswith((".md", ".markdown"))
-
-
-def is_hidden(path: str) -> bool:
-    return "/." in f"/{path}" or "/node_modules/" in f"/{path}/"
-
-
-def is_core(path: str, root_layout: bool) -> bool:
-    return is_note_name(path) and ("/" not in path if root_layout else path.startswith("system/"))
-
-
-# ==== 6. Frontmatter (pure) ===========================================================================================
+# ---- Frontmatter ----
 
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
 YAML_KEY = r"""("[^"]{1,80}"|'[^']{1,80}'|[\w$@][\w./-]{0,80}(?: [\w./-]{1,40}){0,3}) ?:(?:[ \t]+|$)"""
 YAML_ESCAPES = dict(zip("0abtnvfreN_LP", "\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029"))
-
-
-def unescape_yaml(escape: re.Match[str]) -> str:
-    code = escape[1]
-    return chr(min(int(code[1:], 16), sys.maxunicode)) if len(code) > 1 else YAML_ESCAPES.get(code, code)
-
-
-def parse_scalar(text: str) -> str:
-    """A plain or quoted value whose lines are already folded."""
-    quoted = text.startswith(('"', "'")) and regex(rf"(?s)({QUOTED})(?:\s+#.*)?").fullmatch(text)
-    if not quoted:
-        return text.partition(" # ")[0].strip()  # YAML would also cut at "see #12", which agents mean as text.
-    if text[0] == "'":
-        return quoted[1][1:-1].replace("''", "'")
-    value = regex(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)").sub(unescape_yaml, quoted[1][1:-1])
-    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def fold_lines(lines: Sequence[str], quoted: bool = False) -> str:
-    """YAML's folding: a line break is a space, an empty line is a break, and indented lines keep theirs."""
-    pieces: list[str] = []
-    previous, blanks = "", 0
-    for line in lines:
-        if not line:
-            blanks += 1
-            continue
-        if quoted and (len(previous) - len(previous.rstrip("\\"))) % 2:
-            pieces[-1] = previous[:-1] + "\n" * blanks
-        elif previous and (line[0] in " \t" or previous[0] in " \t"):
-            pieces.append("\n" * (blanks + 1))
-        else:
-            pieces.append("\n" * blanks or (" " if previous else ""))
-        pieces.append(line)
-        previous, blanks = line, 0
-    return "".join(pieces)
-
-
-def parse_block_scalar(header: str, lines: list[str], key_indent: int) -> str:
-    stated = [key_indent + int(char) for char in header if char.isdigit()]
-    indent = min(stated or [indent_of(line) for line in lines if line.strip()] or [0])
-    lines = [line[indent:] for line in lines]
-    literal = "".join(line + "\n" for line in lines)
-    content = literal.rstrip("\n")
-    ending = literal[len(content) :] if "+" in header else "\n" if content and "-" not in header else ""
-    return (content if header[0] == "|" else fold_lines(lines)) + ending
-
-
-def parse_value(key: str, first: str, rest: list[str], key_indent: int) -> Iterator[tuple[str, str]]:
-    """The (key, value) pairs in the text that follows a key: one, or those of a flow list or map."""
-    if block := regex(r"([|>][-+1-9]{0,2})(?:\s+#.*)?").fullmatch(first):
-        yield key, parse_block_scalar(block[1], rest, key_indent)
-        return
-    text = fold_lines([first, *(line.strip(" \t") for line in rest)], quoted=first.startswith('"'))
-    flow = text if text.endswith(("]", "}")) else text.partition(" # ")[0].rstrip()
-    if flow[:1] + flow[-1:] not in ("[]", "{}"):
-        yield key, parse_scalar(text)
-        return
-    item = rf"(?:{QUOTED}|[^\s,\[\]{{}}][^,\[\]{{}}]*)"
-    for name, value in re.findall(rf"""(?:["']?([\w-]{{1,80}})["']?: )?({item})""", flow):
-        yield f"{key}.{name.lower()}".lstrip(".") if name else key, parse_scalar(value.strip())
+MAX_KEY_CHARS = 200  # Every nested key repeats its parents, so a small header could otherwise fill the memory.
 
 
 def indent_of(line: str) -> int:
     return len(line) - len(line.lstrip(" \t"))
 
 
-def parse_fields(lines: list[str]) -> dict[str, list[str]] | None:
-    """YAML's common forms, with nested keys joined by dots. None if the lines are prose instead."""
-    fields: dict[str, list[str]] = {}
-    parents: list[tuple[int, str]] = []
-    number = 0
-    while number < len(lines):
-        line, number = lines[number].rstrip(" \t"), number + 1
-        content = line.lstrip(" \t")
-        if not content or content[0] == "#":
-            continue
-        content = regex(r"^(?:-(?: +|$))+").sub("", content) if content[0] == "-" else content
-        column, in_list = len(line) - len(content), len(content) + indent_of(line) < len(line)
-        while parents and parents[-1][0] >= column:
-            parents.pop()
-        key_indent, key = parents[-1] if parents else (0, "")
-        if named := regex(YAML_KEY).match(content):
-            key_indent, key = column, (key + "." + named[1].strip("\"'").lower()).lstrip(".")
-            content = content[named.end() :]
-        elif not parents:
-            return None
-        elif in_list:
-            key_indent = indent_of(line)
-        if named and content.partition(" ")[0] in ("", "#"):
-            parents.append((column, key))
-            continue
-        start, number = number, end_of_value(lines, number, key_indent)
-        for name, value in parse_value(key, content, lines[start:number], key_indent):
-            fields.setdefault(name, []).append(value)
-    return fields
+def nested_key(parent: str, key: str) -> str:
+    return (parent + "." + key.strip("\"'").lower()).strip(".")[:MAX_KEY_CHARS]
+
+
+def unescape_yaml(escape: re.Match[str]) -> str:
+    code = escape[1]
+    if len(code) == 1:
+        return YAML_ESCAPES.get(code, code)
+    return chr(min(int(code[1:], 16), sys.maxunicode))
+
+
+def parse_scalar(text: str) -> str:
+    """A plain or quoted value whose lines are already folded."""
+    quoted = text.startswith(('"', "'")) and re.fullmatch(rf"(?s)({QUOTED})(?:\s+#.*)?", text)
+    if not quoted:
+        return text.partition(" # ")[0].strip()  # YAML would also cut at "see #12", which agents mean as text.
+    value = quoted[1][1:-1]
+    if text[0] == "'":
+        return value.replace("''", "'")
+    value = re.sub(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", unescape_yaml, value)
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def fold_lines(text: str) -> str:
+    """YAML's folding: a line break is a space, an empty line is a break, and indented lines keep theirs."""
+    if "\n" not in text:
+        return text
+    return re.sub(r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])", lambda line: line[1] + (line[2] or " "), text)
+
+
+def parse_block_scalar(header: str, lines: list[str], key_indent: int) -> str:
+    stated = [key_indent + int(char) for char in header if char.isdigit()]
+    indent = min(stated or map(indent_of, filter(str.strip, lines)), default=0)
+    literal = "".join(line[indent:] + "\n" for line in lines)
+    text = literal if header[0] == "|" else fold_lines(literal)
+    if "+" in header:
+        return text
+    text = text.rstrip("\n")
+    return text + "\n" if text and "-" not in header else text
+
+
+def parse_value(key: str, first: str, rest: list[str], key_indent: int) -> Iterator[tuple[str, str]]:
+    """The (key, value) pairs in the text that follows a key: one, or those of a flow list or map."""
+    if block := re.fullmatch(r"([|>][-+1-9]{0,2})(?:\s+#.*)?", first):
+        yield key, parse_block_scalar(block[1], rest, key_indent)
+        return
+    text = "\n".join(line.strip(" \t") for line in (first, *rest)).rstrip("\n")
+    if first.startswith('"'):
+        text = re.sub(r"(\\\\)|\\\n", r"\1", text)  # A backslash at the end of a line joins it to the next.
+    text = fold_lines(text)
+    flow = text if text.endswith(("]", "}")) else text.partition(" # ")[0].rstrip()
+    if flow[:1] + flow[-1:] not in ("[]", "{}"):
+        yield key, parse_scalar(text)
+        return
+    item = rf"""(?:["']?([\w-]{{1,80}})["']?: )?({QUOTED}|[^\s,\[\]{{}}][^,\[\]{{}}]*)"""
+    for name, value in re.findall(item, flow):
+        yield nested_key(key, name), parse_scalar(value.strip())
 
 
 def end_of_value(lines: list[str], start: int, key_indent: int) -> int:
     """A value runs on through indented lines and, as people write it, through unindented ones that hold no key."""
     for number in range(start, len(lines)):
-        line = lines[number]
-        if line.strip() and indent_of(line) <= key_indent:
-            starts_anew = line.lstrip()[0] in "-#" or regex(YAML_KEY).match(line.lstrip())
-            if starts_anew or not lines[number - 1].strip():
-                return number
+        content = lines[number].strip()
+        is_outside = content and indent_of(lines[number]) <= key_indent
+        if is_outside and (re.match(f"[-#]|{YAML_KEY}", content) or not lines[number - 1].strip()):
+            return number
     return len(lines)
 
 
-def split_frontmatter(text: str) -> tuple[dict[str, list[str]], int]:
+def parse_fields(lines: list[str]) -> Fields | None:
+    """YAML's common forms. None if the lines are prose instead."""
+    fields: Fields = {}
+    parents = [(-1, "")]  # the column and name of each key that is still open
+    end = 0
+    for number, line in enumerate(lines):
+        if number < end or line.strip()[:1] in ("", "#"):
+            continue
+        column = len(re.findall(r"^[ \t]*(?:-(?: +|$))*", line)[0])
+        content = line[column:].rstrip(" \t")
+        while parents[-1][0] >= column:
+            parents.pop()
+        key_indent, key = parents[-1]
+        if named := re.match(YAML_KEY, content):
+            key_indent = column
+            key = nested_key(key, named[1])
+            content = content[named.end() :]
+            if content.partition(" ")[0] in ("", "#"):
+                parents.append((column, key))
+                continue
+        elif key_indent < 0:
+            return None
+        elif column > indent_of(line):  # an item of a list
+            key_indent = indent_of(line)
+        end = end_of_value(lines, number + 1, key_indent)
+        for name, value in parse_value(key, content, lines[number + 1 : end], key_indent):
+            fields.setdefault(name, []).append(value)
+    return fields
+
+
+def split_frontmatter(text: str) -> tuple[Fields, int]:
     """The fields, and where the body starts. A header that is unclosed or is prose stays in the body."""
-    if opening := regex(r"\s*---[ \t]*\n").match(text):
-        start = opening.end()
-        closer = regex(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)").search(text, start - 1, start + MAX_HEADER_CHARS)
-        if closer:
-            header = text[start : closer.start()]
-            fields = parse_fields(header.split("\n"))
-            if fields is not None and (":" in header or not header.strip()):
-                return fields, closer.end()
+    found = re.match(r"(?s)\s*---[ \t]*(?=\n)(.*?)\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)", text[:MAX_HEADER_CHARS])
+    if found and (":" in found[1] or not found[1].strip()):
+        fields = parse_fields(found[1].split("\n"))
+        if fields is not None:
+            return fields, found.end()
     return {}, 0
 
 
-# ==== 7. Markdown (pure) ==============================================================================================
+# ---- Dates ----
 
-BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+))(.*)"
-SENTENCE_END = (
-    r"[.!?\n。！？।](?:(?<=\n)(?![ \t]{0,8}[a-z(`])\n*"  # a line end, unless the sentence is only wrapped there
-    r"""|(?<=[.!?])(?<!\n\d\.)["')*]{0,2}(?: {1,2}(?![a-z \n])|\n+)"""
-    r"|(?<=[。！？।])\n*)"
-)
-LINE_END = r"\n+"
-HEADING, CODE, PROSE = "h", "c", "p"
-
-
-def cut_blocks(body: str) -> Iterator[tuple[str, str]]:
-    """The body as (kind, text) runs. Inside a code fence nothing is a heading."""
-    start, fence = 0, ""
-    for line in regex(BLOCK_LINE).finditer("\n" + body):
-        hashes, mark, rest = line.groups()
-        if fence and not (mark and mark.startswith(fence) and not rest.strip()):
-            continue
-        if fence:
-            yield CODE, body[start : line.end()]
-            start, fence = line.end(), ""
-        elif hashes:
-            yield PROSE, body[start : line.start()]
-            yield HEADING, body[line.start() : line.end()]
-            start = line.end()
-        elif "`" not in rest:
-            yield PROSE, body[start : line.start()]
-            start, fence = line.start(), mark
-    yield CODE if fence else PROSE, body[start:]
-
-
-def clean_cut(text: str, start: int, limit: int) -> int:
-    """The last place up to `limit` that splits no word or, failing that, no character."""
-    if (space := max(text.rfind(" ", start, limit), text.rfind("\n", start, limit))) > (start + limit) // 2:
-        return space + 1
-    whole_characters = limit
-    for cut in range(limit, max(start, limit - 60), -1):
-        before, after = text[cut - 1], text[cut]
-        if not before.isalnum() and before.isascii() and after.isalnum():
-            return cut
-        is_modifier = "\U0001f1e6" <= after <= "\U0001f1ff" or "\U0001f3fb" <= after <= "\U0001f3ff"
-        if cut == whole_characters and (is_modifier or "\u200d" in before + after or is_mark(after)):
-            whole_characters -= 1
-    return whole_characters if whole_characters > start else limit
-
-
-def shortened(text: str, size: int) -> str:
-    return text if len(text) <= size else text[: clean_cut(text, 0, size - 1)].rstrip() + "…" if size > 1 else ""
-
-
-def is_mark(char: str) -> bool:
-    return unicodedata.category(char)[0] == "M"
-
-
-def cut_sentences(text: str, boundary: str = SENTENCE_END) -> list[str]:
-    """Pieces of at most SENTENCE_CHARS that add up to `text`."""
-    sentences, start = [], 0
-    for end in [*map(re.Match.end, regex(boundary).finditer(text, 1)), len(text)]:
-        while start < end:
-            cut = end if end - start <= SENTENCE_CHARS else clean_cut(text, start, start + SENTENCE_CHARS)
-            sentences.append(text[start:cut])
-            start = cut
-    return sentences
-
-
-def page_end(text: str, full_at: int) -> int:
-    """A paragraph's end if one is near, since most edits above it then leave the pages below as they were."""
-    if len(text) <= full_at + PAGE_SLACK_CHARS:
-        return len(text)
-    for boundary in ("\n\n+", SENTENCE_END):
-        if found := regex(boundary).search(text, full_at, full_at + PAGE_SLACK_CHARS):
-            return found.end()
-    return clean_cut(text, full_at, full_at + PAGE_SLACK_CHARS)
-
-
-def cut_pages(note: Note, body: str, first_line: int) -> Iterator[Draft]:
-    """Even an empty body has one page."""
-    draft, room, heading = Draft(note, 0, first_line, "", []), PAGE_CHARS, ""
-    for kind, block in cut_blocks(body) if is_note_name(note.path) else [(CODE, body)]:
-        start = 0
-        while start < len(block):
-            if room <= 0:
-                yield draft
-                first_line += sum(text.count("\n") for _, text in draft.blocks)
-                draft, room = Draft(note, draft.number + 1, first_line, heading_text(heading), []), PAGE_CHARS
-            end = page_end(block, start + room)
-            draft.blocks.append((kind, block[start:end]))
-            start, room = end, room - (end - start)
-        heading = block if kind == HEADING else heading
-    yield draft
-
-
-def sentences_of(draft: Draft) -> tuple[str, list[str]]:
-    """The kind of each sentence, and the sentences."""
-    kinds, sentences = "", []
-    for kind, block in draft.blocks:
-        pieces = cut_sentences(block, SENTENCE_END if kind == PROSE else LINE_END)
-        kinds += kind * len(pieces)
-        sentences += pieces
-    return kinds, sentences
-
-
-def span_text(page: Page, start: int, stop: int) -> str:
-    return page.text[page.cuts[start] : page.cuts[stop]]
-
-
-def heading_text(line: str) -> str:
-    heading = line[:SENTENCE_CHARS].lstrip("#").strip()
-    return heading.rstrip("#").rstrip() if heading.rstrip("#").endswith(" ") else heading
-
-
-def heading_of(page: Page, sentence: int) -> str:
-    at = page.kinds.rfind(HEADING, 0, sentence + 1)
-    return page.heading if at < 0 else heading_text(span_text(page, at, at + 1))
-
-
-def line_of(page: Page, sentence: int) -> int:
-    text = span_text(page, sentence, min(sentence + 1, len(page.kinds)))
-    return page.first_line + page.text.count("\n", 0, page.cuts[sentence] + len(text) - len(text.lstrip()))
-
-
-def cut_passages(page: Page) -> Iterator[range]:
-    """Runs of sentences that fit a snippet. They end with a section or paragraph, so an edit changes few of them."""
-    start, has_text = 0, False
-    for stop in range(1, len(page.kinds)):
-        size = page.cuts[stop] - page.cuts[start]
-        has_text = has_text or (page.kinds[stop - 1] != HEADING and not span_text(page, stop - 1, stop).isspace())
-        new_section = page.kinds[stop] == HEADING and has_text
-        new_paragraph = page.text.endswith("\n\n", 0, page.cuts[stop]) and size > SNIPPET_CHARS * 2 // 3
-        if new_section or new_paragraph or page.cuts[stop + 1] - page.cuts[start] > SNIPPET_CHARS:
-            yield range(start, stop)
-            start, has_text = stop, False
-    yield range(start, len(page.kinds))
-
-
-# ==== 8. Notes (pure) =================================================================================================
-
-LINK = r"\]\(<?([^()\[\]<>#\n]{1,300})|\[\[([^\[\]|#\n]{1,300})"
 MONTHS = "january february march april may june july august september october november december".split()
-NUMERIC_DATE = r"(?<!\d)(?:((?:19|20)\d\d)([-_./ ]?)(\d\d?)\2(\d\d?)|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
-SHORT_MONTH = "jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
+NUMERIC_DATE = (
+    r"(?<!\d)(?:((?:19|20)\d\d)(?:([-_./ ])|(?=\d{4}))(\d\d?)(?(2)\2)(\d\d?)"
+    r"|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
+)
 SPOKEN_DATE = (
-    rf"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{{0,2}}(?:of )?)?({SHORT_MONTH})"
-    r"([a-z]*)(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
+    r"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{0,2}(?:of )?)?"
+    r"((?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*)"
+    r"(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
 )
 
 
-def find_dates(text: str) -> list[str]:
-    """Every date in `text` as ISO, "x" standing for a missing year. 03/04/2026 gives both of its readings."""
-    if not regex(r"\d").search(text):
-        return []
-    if not text.isascii():
-        text = regex(r"[年月년월] ?").sub("-", text)
-    found: list[tuple[str, int, int]] = []
-    for date in regex(NUMERIC_DATE).finditer(text):
-        year, separator, month, day, first, _, second, last_year = date.groups()
-        if last_year:
-            found += [(last_year, int(second), int(first)), (last_year, int(first), int(second))]
-        elif separator or len(date[0]) == len("20260314"):
-            found.append((year, int(month), int(day)))
-    found = [date for date in found if date[2]]
-    for before, short, rest, after, year in regex(SPOKEN_DATE).findall(text.lower()):
-        if before or after or year:
-            months = [number for number, name in enumerate(MONTHS, 1) if name.startswith(short + rest)]
-            found += [(year or "x", number, int(before or after or 0)) for number in months]
-    dates = (f"{year}-{month:02}-{day:02}" for year, month, day in found if 1 <= month <= 12 and day <= 31)
-    return list(dict.fromkeys(date.removesuffix("-00") for date in dates))
+def date_readings(text: str) -> Iterator[tuple[str, str, int, int]]:
+    """What may be a date: as written, then its year or "x", its month, and its day or 0."""
+    for date in re.finditer(NUMERIC_DATE, text):
+        year, _, month, day, first, _, second, last_year = date.groups()
+        orders = [(second, first), (first, second)] if last_year else [(month, day)]
+        yield from ((date[0], year or last_year, int(month), int(day)) for month, day in orders if int(day))
+    for date in re.finditer(SPOKEN_DATE, text):
+        before, name, after, year = date.groups()
+        for number, month in enumerate(MONTHS, 1):
+            if month.startswith(name) and date[0] != name:
+                yield date[0], year or "x", number, int(before or after or 0)
+
+
+def find_dates(text: str) -> dict[str, str]:
+    """Every date in `text` as ISO, with the text that it was read from. 03/04/2026 gives both of its readings."""
+    if not re.search(r"\d", text):
+        return {}
+    text = text.lower() if text.isascii() else re.sub(r"[年月년월] ?", "-", text.lower())
+    return {
+        f"{year}-{month:02}-{day:02}".removesuffix("-00"): written
+        for written, year, month, day in date_readings(text)
+        if 1 <= month <= 12 and day <= 31
+    }
 
 
 def is_whole_date(date: str) -> bool:
@@ -807,58 +814,189 @@ def month_of(date: str) -> str:
     return date.rpartition("-")[0]
 
 
-def caseless(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
+# ---- Markdown ----
+
+BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+))(.*)"
+SENTENCE_END = (
+    r"[.!?\n。！？।](?:(?<=\n)(?![ \t]{0,8}[a-z(`])\n*"  # a line end, unless the sentence is only wrapped there
+    r"""|(?<=[.!?])(?<!\n\d\.)["')*]{0,2}(?: {1,2}(?![a-z \n])|\n+)"""
+    r"|(?<=[。！？।])\n*)"
+)
+LINE_END = r"\n+"
+LINK = r"(?:\]\(<?|\[\[)([^()\[\]<>|#\n]{1,300})"
+PAGE_SLACK_CHARS = 2_000  # how far a full page runs on to reach the end of a paragraph
+REPEATED_ABOUT = 8  # how much of what a note is about its later pages repeat
+FIELD, HEADING, CODE, PROSE = "fhcp"
+Block = tuple[str, str]  # a kind, and text
 
 
-def fact(key: str, value: str) -> str:
-    """A field between control characters, so that `where` is a substring test. metadata.type also matches as type."""
-    return "\1" + caseless(key.strip()).replace(".", "\1") + "\2" + caseless(value.strip()) + "\3"
+class Note(NamedTuple):
+    path: str
+    fields: Fields
+    about: list[str]  # its dates, path, title and frontmatter values, but not the keys
+    day: str  # the first date in its path or frontmatter that is whole and unambiguous
+    description: str
+    title: str
+    conflict: bool
+    blocks: list[Block]  # They add up to the file.
 
 
-def has_field(facts: str, key: str) -> bool:
-    """At the top level, not nested."""
-    return f"\3\1{key}\2" in f"\3{facts}"
+class Draft(NamedTuple):
+    """A page before analysis."""
+
+    number: int
+    first_line: int
+    about: list[str]
+    lead: list[Block]
+    blocks: list[Block]
+    is_last: bool = False
 
 
-def fact_values(facts: str) -> str:
-    return " ".join(entry.partition("\2")[2] for entry in facts.split("\3"))
+def cut_blocks(body: str) -> Iterator[Block]:
+    """Inside a code fence nothing is a heading."""
+    start = 0
+    fence = ""
+    for line in re.finditer(BLOCK_LINE, "\n" + body):
+        hashes, mark, rest = line.groups("")
+        if fence:
+            if mark.startswith(fence) and not rest.strip():
+                yield CODE, body[start : line.end()]
+                start = line.end()
+                fence = ""
+        elif hashes or "`" not in rest:
+            yield PROSE, body[start : line.start()]
+            start = line.start()
+            fence = mark
+            if hashes:
+                yield HEADING, body[start : line.end()]
+                start = line.end()
+    yield CODE if fence else PROSE, body[start:]
 
 
-def facts_of(note: Note) -> str:
-    return "".join([fact(key, value) for key, values in note.fields.items() for value in values])
+def heading_text(line: str) -> str:
+    return re.sub(r" #+$", "", line[:SENTENCE_CHARS].lstrip("#").strip()).rstrip()
+
+
+def date_words(date: str) -> str:
+    """What a date can be asked for by: its day, its month, and its day in any year."""
+    _, month, *day = date.split("-")
+    tokens = [date, month_of(date), f"x{date[4:]}"] if is_whole_date(date) else [date]
+    return " ".join([*tokens, MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)])
+
+
+def parse_note(path: str, text: str) -> Note:
+    fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
+    body = cut_blocks(text[body_start:]) if is_note_name(path) else [(CODE, text)]
+    blocks = [(FIELD, text[:body_start]), *body]
+    dates: list[str] = []
+    day = ""
+    for source in (path, *fields.get("date", ())[:1]):
+        readings = find_dates(source)
+        dates += readings
+        days = list(filter(is_whole_date, readings))
+        if len(days) == 1 and not day:
+            day = days[0]
+    title = next((heading_text(block) for kind, block in blocks[:3] if kind == HEADING), "")
+    conflict = "<<<<<<<" in text and all(re.search(f"(?m)^{mark}{{7}}(?: |$)", text) for mark in "<>")
+    about = [*map(date_words, dates), without_extension(path), title, *chain(*fields.values())]
+    about = cut_sentences("\n".join(about).replace("\0", " "), LINE_END)
+    return Note(path, fields, about, day, ", ".join(fields.get("description", ())), title, conflict, blocks)
+
+
+def splits_character(text: str, cut: int) -> bool:
+    is_modifier = re.search("\u200d|.[\U0001f1e6-\U0001f1ff\U0001f3fb-\U0001f3ff]", text[cut - 1 : cut + 1])
+    return bool(is_modifier) or unicodedata.category(text[cut])[0] == "M"
+
+
+def clean_cut(text: str, start: int, limit: int) -> int:
+    """The last place up to `limit` that splits no word or, failing that, no character."""
+    middle = (start + limit) // 2
+    for boundary in (r"(?s).*[ \n]", r"(?s).*[!-/:-@\[-`{-~]"):
+        if found := re.match(boundary, text[middle:limit]):
+            return middle + found.end()
+    return next((cut for cut in range(limit, max(start, limit - 60), -1) if not splits_character(text, cut)), limit)
+
+
+def shortened(text: str, size: int) -> str:
+    return text if len(text) <= size else text[: clean_cut(text, 0, max(0, size - 1))].rstrip() + "…"
+
+
+def cut_sentences(text: str, boundary: str = SENTENCE_END) -> list[str]:
+    """Pieces of at most SENTENCE_CHARS that add up to `text`."""
+    sentences = []
+    start = 0
+    for end in [*map(re.Match.end, re.compile(boundary).finditer(text, 1)), len(text)]:
+        while start < end:
+            cut = end if end - start <= SENTENCE_CHARS else clean_cut(text, start, start + SENTENCE_CHARS)
+            sentences.append(text[start:cut])
+            start = cut
+    return sentences
+
+
+def sentences_of(blocks: Iterable[Block]) -> tuple[str, list[str]]:
+    """The kind of each sentence, and the sentences."""
+    kinds = ""
+    sentences = []
+    for kind, block in blocks:
+        pieces = cut_sentences(block, SENTENCE_END if kind == PROSE else LINE_END)
+        kinds += kind * len(pieces)
+        sentences += pieces
+    return kinds, sentences
+
+
+def page_end(text: str, full_at: int) -> int:
+    """A paragraph's end if one is near, since most edits above it then leave the pages below as they were."""
+    limit = full_at + PAGE_SLACK_CHARS
+    if len(text) <= limit:
+        return len(text)
+    for boundary in ("\n\n+", SENTENCE_END):
+        if found := re.compile(boundary).search(text, full_at, limit):
+            return found.end()
+    return clean_cut(text, full_at, limit)
+
+
+def cut_pages(note: Note, line: int = 1) -> Iterator[Draft]:
+    """Even an empty note has one page."""
+    header, *body = note.blocks
+    draft = Draft(0, line, note.about, [header], [])
+    line += header[1].count("\n")
+    headings: list[Block] = []
+    room = PAGE_CHARS
+    for kind, block in body:
+        start = 0
+        while start < len(block):
+            if room <= 0:
+                yield draft
+                draft = Draft(draft.number + 1, line - len(headings), note.about[:REPEATED_ABOUT], headings, [])
+                room = PAGE_CHARS
+            end = page_end(block, start + room)
+            draft.blocks.append((kind, block[start:end]))
+            line += block.count("\n", start, end)
+            room -= end - start
+            start = end
+        if kind == HEADING:
+            headings = [(kind, block[: SENTENCE_CHARS - 1].rstrip() + "\n")]
+    yield draft._replace(is_last=True)
+
+
+def heading_of(page: Page, sentence: int) -> str:
+    at = page.kinds.rfind(HEADING, 0, sentence + 1)
+    return heading_text(page.sentence(at)) if at >= 0 else ""
+
+
+def line_of(page: Page, sentence: int) -> int:
+    blank = len(page.text[page.cuts[sentence] :].lstrip())
+    return page.first_line + page.text.count("\n", 0, len(page.text) - blank)
 
 
 def link_targets(text: str) -> list[str]:
-    if "](" not in text and "[[" not in text:
-        return []
-    targets = ((inline.partition(' "')[0] or wiki).strip() for inline, wiki in regex(LINK).findall(text))
-    return [target.replace("%20", " ") for target in targets if target and "://" not in target]
+    targets = (target.partition(' "')[0].strip() for target in re.findall(LINK, text))
+    return [target.replace("%20", " ") for target in targets if "://" not in target]
 
 
-def is_list_of_links(path: str, body: str) -> bool:
-    links = body.count("](") + body.count("[[")
-    if links and path.rpartition("/")[2] == "MEMORY.md":
-        return True
-    if links < 2:
-        return False
-    lines = [line for line in body.split("\n") if line and line[0] != "#"]
-    pointers = (line for line in lines if line.lstrip().startswith(("-", "*", "|", "[")) and link_targets(line))
-    return links > len(lines) / 2 and len(list(pointers)) > len(lines) / 2
+# ==== 4. Analysis =====================================================================================================
 
-
-def parse_note(path: str, text: str) -> tuple[Note, int]:
-    """The note, and where its body starts."""
-    fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
-    readings = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
-    whole = [[date for date in dates if is_whole_date(date)] for dates in readings]
-    dates, day = sum(readings, []), next((days[0] for days in whole if len(days) == 1), "")
-    is_index = "[" in text and is_list_of_links(path, text[body_start : body_start + PAGE_CHARS])
-    conflict = "<<<<<<<" in text and all(regex(f"(?m)^{mark}{{7}}(?: |$)").search(text) for mark in "<>")
-    return Note(path, fields, ", ".join(fields.get("description", ())), dates, day, is_index, conflict), body_start
-
-
-# ==== 9. Words (pure) =================================================================================================
+# ---- Words ----
 
 STOP_WORDS = frozenset(
     """a about after again all also am an and any are arent as at be because been before being between both but by can
@@ -868,46 +1006,23 @@ STOP_WORDS = frozenset(
     through to too until up us very was wasnt we were what when where which while who whom whose why will with wont
     would you your yours""".split()
 )
-EVERYWHERE = frozenset("a and for i in is it of on that the to with".split())  # not worth looking for
-# How people ask, rather than what they ask about.
-FILLER_WORDS = frozenset(
-    "anything know kind mention please recall remember said say something tell thing things".split()
-)
-
-# Scripts written without spaces, and how many of their characters in a row are about one word.
-UNSPACED = (
-    ("\u0e00", "\u0eff", 3),  # Thai, Lao
-    ("\u1000", "\u109f", 3),  # Myanmar
-    ("\u1780", "\u17ff", 3),  # Khmer
-    ("\u3040", "\u30ff", 3),  # kana
-    ("\u3400", "\u9fff", 2),  # Han
-    ("\uac00", "\ud7af", 2),  # Hangul, whose particles join the word
-    ("\U00020000", "\U0003ffff", 2),  # more Han
-)
+# Scripts written without spaces: Thai, Lao, Myanmar, Khmer and kana; then Han, and Hangul, whose particles join a word.
+SYLLABIC = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff"
+UNSPACED = f"{SYLLABIC}\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 # Accents, Hebrew and Arabic vowel points, variation selectors and skin tones: people type words without them.
-OPTIONAL_MARKS = (
-    ("\u0300", "\u036f"),
-    ("\u0591", "\u05bd"),
-    ("\u05c1", "\u05c2"),
-    ("\u064b", "\u065f"),
-    ("\u20d0", "\u20ff"),
-    ("\ufe00", "\ufe0f"),
-    ("\U0001f3fb", "\U0001f3ff"),
-)
-PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", [*"'''---oOlLdDi", "ae", "Ae", "oe", "Oe"]))
+OPTIONAL_MARK = "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u20d0-\u20ff\ufe00-\ufe0f\U0001f3fb-\U0001f3ff]"
+PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", "' ' ' - - - o O l L d D i ae Ae oe Oe".split()))
 LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a letter.
-LETTERS = LETTER + "+"
-COMPOUND = rf"((?<!{LETTER})(?:--?|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
+COMPOUND = rf"((?<!{LETTER})(?:--?|__|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
 COLOUR_CODE = r"\x1b\[[\d;]{0,40}[A-Za-z]"  # as in pasted logs
 GROUPED_NUMBER = r"\b\d{1,3}(?:,\d{3}){1,5}\b"
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
-WRAPPING = "\"'`*_,;:!?()[]{}<>|"
+WRAPPING = "\"'`*,;:!?()[]{}<>|"
 
 
-def gram_size(char: str) -> int:
-    """0 for a script that has spaces."""
-    return next((size for low, high, size in UNSPACED if low <= char <= high), 0) if char >= UNSPACED[0][0] else 0
+def is_unspaced(word: str) -> bool:
+    return not word.isascii() and bool(re.match(f"[{UNSPACED}]", word))
 
 
 class CharacterFolds(dict[int, str]):
@@ -916,20 +1031,19 @@ class CharacterFolds(dict[int, str]):
     def __missing__(self, code: int) -> str:
         char = chr(code)
         category = unicodedata.category(char)
+        plain = unicodedata.normalize("NFKD", char)
         if char.isascii() or char in PLAIN_FORMS:
             folded = PLAIN_FORMS.get(char, char)
-        elif (category == "Cf" and char != "\u200b") or any(low <= char <= high for low, high in OPTIONAL_MARKS):
-            folded = ""
-        elif category in ("So", "Sc", "Cn") and char != "\ufffd":  # Cn: an emoji newer than this Python
-            folded = f" {char} "
-        elif category[0] not in "LMN":
+        elif char in "\u200b\ufffd":
             folded = " "
-        elif gram_size(char):
+        elif category == "Cf" or re.match(OPTIONAL_MARK, char):
+            folded = ""
+        elif category[0] not in "LMN":
+            folded = f" {char} " if category in ("So", "Sc", "Cn") else " "  # Cn: an emoji newer than this Python
+        elif is_unspaced(char):
             folded = f" {char} "
-        elif (plain := unicodedata.normalize("NFKD", char)) != char:
-            folded = plain.translate(self)
         else:
-            folded = char
+            folded = char if plain == char else plain.translate(self)
         self[code] = folded
         return folded
 
@@ -939,46 +1053,51 @@ FOLDS = CharacterFolds()
 
 def fold(text: str) -> str:
     """Without accents, and with spaces around each emoji and each character of an unspaced script."""
-    if text.isascii():
-        return text
-    return unicodedata.normalize("NFKC", text.replace("™", " ")).translate(FOLDS)
+    if "\x1b" in text:
+        text = re.sub(COLOUR_CODE, "", text)
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text.replace("™", " ")).translate(FOLDS)
+    return re.sub(CONTRACTION, "", text) if "'" in text else text
+
+
+def is_plain_word(word: str) -> bool:
+    return word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper() or word.islower()))
 
 
 def camel_parts(word: str) -> list[str]:
     """parseLabel, HTTPServer and sha256 have parts; a word or a hash has none."""
-    if word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper())) or not word.isascii():
+    if is_plain_word(word) or not word.isascii():
         return []
-    parts: list[str] = regex(CAMEL_PART).findall(word)
+    parts: list[str] = re.findall(CAMEL_PART, word)
     is_hash = sum(map(str.isdigit, parts)) > 1 or (len(parts) > 2 and (word.islower() or word.isupper()))
     return [] if is_hash or len(parts) < 2 else [part.lower() for part in parts]
 
 
+def whole_forms(whole: str, pieces: list[str]) -> list[str]:
+    """What an identifier can be asked for by, besides its words."""
+    if "/" in whole:
+        return [whole, *(segment for segment in whole.split("/") if re.search("[.#]", segment))]
+    return [whole, "".join(pieces).casefold()] if whole[0].isalpha() else [whole]  # e-mail is also email
+
+
 def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
-    """The words in a run of non-spaces, and its extra terms: identifiers as a whole, and camelCase in parts."""
-    bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".").removesuffix("'s")
-    if bare.isascii() and (bare.isalpha() and (bare.islower() or bare.istitle() or bare.isupper()) or bare.isdigit()):
+    """The words in a run of non-spaces, and its extras: identifiers as a whole, and camelCase in parts."""
+    bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".")
+    if bare.isascii() and is_plain_word(bare):  # nearly all
         return [bare.lower()], []
-    text = fold(regex(COLOUR_CODE).sub("", chunk) if "\x1b" in chunk else chunk)
-    if "'" in text:
-        text = regex(CONTRACTION).sub("", text)
-    words: list[str] = []
-    extras = [number.replace(",", "") for number in regex(GROUPED_NUMBER).findall(text)] if "," in bare else []
-    for sigil, compound, suffix in regex(COMPOUND).findall(text):
-        if compound[0] in "vV" and compound[1:2].isdigit() and "." in compound:
-            compound = compound[1:]
-        pieces = [compound] if compound.isalnum() else regex(LETTERS).findall(compound)
+    text = fold(chunk)
+    words = []
+    extras = [number.replace(",", "") for number in re.findall(GROUPED_NUMBER, text)]
+    for sigil, compound, suffix in re.findall(COMPOUND, text):
+        compound = re.sub(r"^[vV](?=\d+\.)", "", compound)
+        pieces = re.findall(LETTER + "+", compound)
         pieces[-1] += suffix
         for piece in pieces:
             words.append(piece.casefold())
             if parts := camel_parts(piece):
                 extras += [*parts, "^".join(parts)]  # The last tells parseLabel from parse_label.
         if sigil or len(pieces) > 1:
-            whole = (sigil + compound + suffix).casefold()
-            extras.append(whole)
-            if "/" in whole:
-                extras += [segment for segment in whole.split("/") if "." in segment]
-            elif len(pieces) > 1 and not sigil and compound[0].isalpha():
-                extras.append("".join(pieces).casefold())  # e-mail is also email
+            extras += whole_forms((sigil + compound + suffix).casefold(), pieces)
     return words, extras
 
 
@@ -986,26 +1105,9 @@ def words_of(text: str) -> list[str]:
     return [word for chunk in text.split() for word in split_chunk(chunk)[0]]
 
 
-def holds_word(text: str, word: str) -> bool:
-    around = text.split(word)
-    return any(not (before[-1:].isalnum() or after[:1].isalnum()) for before, after in zip(around, around[1:]))
+# ---- Tokens ----
 
-
-def within_edits(first: str, second: str, edits: int) -> bool:
-    """Whether so many insertions, deletions, changes or swaps of neighbours turn one word into the other."""
-    if first == second or not edits or abs(len(first) - len(second)) > edits:
-        return first == second
-    while first and first[:1] == second[:1]:
-        first, second = first[1:], second[1:]
-    rests = [(first[1:], second), (first, second[1:]), (first[1:], second[1:])]
-    if first[:2] == second[1::-1]:
-        rests.append((first[2:], second[2:]))
-    return any(within_edits(*rest, edits - 1) for rest in rests)
-
-
-# ==== 10. Terms =======================================================================================================
-
-BREAK, ASIDE = "\0", "\1"  # Markers for analysing many sentences in one pass; no term holds either.
+STOP = "^ "  # a token that keeps a phrase from running on into what follows
 IRREGULAR_FORMS = dict(
     pair.split(":")
     for pair in """ate:eat eaten:eat became:become began:begin begun:begin bought:buy broke:break broken:break
@@ -1021,174 +1123,154 @@ IRREGULAR_FORMS = dict(
 )
 
 
-def date_terms(date: str) -> list[str]:
-    """What a dated note can be asked for by: its day, its month, and its day in any year."""
-    return [date, month_of(date), f"x{date[4:]}"] if is_whole_date(date) else [date]
-
-
-def about_sentences(note: Note, title: str) -> list[str]:
-    """What says what a note is about. Frontmatter keys do not."""
-    name = note.path.rpartition(".")[0] if is_note_name(note.path) else note.path
-    parts = [name, title, *(value for values in note.fields.values() for value in values)]
-    for date in note.dates:
-        _, month, *day = date.split("-")
-        parts += [*date_terms(date), MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)]
-    return cut_sentences("\n".join(parts).replace(BREAK, " "), LINE_END)
-
-
 class Stemmer:
     """FTS5's Porter stemmer, which can only be reached by indexing words and reading the index."""
 
     def __init__(self) -> None:
-        self.db = sqlite3.connect(":memory:", isolation_level=None)
+        self.db = sqlite3.connect(":memory:")
         try:
-            self.db.execute(
-                "CREATE VIRTUAL TABLE words USING fts5(text, content='', columnsize=0, tokenize='porter ascii')"
-            )
+            self.db.executescript("""
+                CREATE VIRTUAL TABLE words USING fts5(text, content='', columnsize=0, tokenize='porter ascii');
+                CREATE VIRTUAL TABLE stems USING fts5vocab(words, instance)""")
         except sqlite3.OperationalError as error:
             fix = "Use a Python from python.org, Homebrew or your Linux distribution."
             raise MemfsError("no_fts5", f"This Python's SQLite has no FTS5 ({error}).", fix) from None
-        self.db.execute("CREATE VIRTUAL TABLE stems USING fts5vocab(words, instance)")
 
-    def stems(self, words: Iterable[str]) -> dict[str, str]:
-        stems = {word: word for word in words}
-        if english := [word for word in stems if word.isalpha() and word.isascii() and word not in STOP_WORDS]:
-            self.db.execute("BEGIN")
-            try:
-                regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
-                self.db.execute("INSERT INTO words (rowid, text) VALUES (1, ?)", [regular])
-                for place, stem in self.db.execute("SELECT offset, term FROM stems").fetchall():
-                    stems[english[place]] = stem + "e" if stem in STOP_WORDS else stem  # "used" is not "us"
-            finally:
-                self.db.rollback()
-        return stems
+    def tokens(self, words: Iterable[str]) -> dict[str, str]:
+        """A word with a stem is written "import~er ", so that it can be found by its stem or as typed."""
+        tokens = {word: word + " " for word in words}
+        english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
+        regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
+        try:
+            self.db.execute("INSERT INTO words (rowid, text) VALUES (1, ?)", [regular])
+            for place, stem in self.db.execute("SELECT offset, term FROM stems").fetchall():
+                if stem in STOP_WORDS:
+                    stem += "e"  # "used" is not "us"
+                word = english[place]
+                tokens[word] = f"{stem}~{word.removeprefix(stem)} "
+        finally:
+            self.db.rollback()
+        return tokens
 
 
 class Analyser:
-    """Turns text into terms. Each distinct chunk, or run of non-spaces, is analysed once: that makes indexing quick."""
+    """Sentences to tokens. Analysing each distinct chunk once, in bulk, makes indexing 1.6 times as quick."""
+
+    BREAK, ASIDE = "\0\1"  # between sentences, and around a chunk's extras; no token holds either
 
     def __init__(self, stemmer: Stemmer) -> None:
         self.stemmer = stemmer
-        self.forget()
+        self.words: dict[str, str] = {}
+        self.chunks = {self.BREAK: (self.BREAK + self.ASIDE) * 2}
 
-    def forget(self) -> None:
-        self.stems: dict[str, str] = {}  # only of words that are all letters; any other is its own stem
-        self.numbers = defaultdict[str, int](count_from(1).__next__, {BREAK: 0})  # of chunks, as they are met
-        self.terms = [f"{BREAK}{ASIDE}{BREAK}{ASIDE}"]  # by number: a chunk's words, then any extras between ASIDEs
+    def learn(self, chunks: set[str]) -> None:
+        splits = list(map(split_chunk, chunks))
+        self.words |= self.stemmer.tokens(set(chain(*chain(*splits))).difference(self.words))
+        token = self.words.__getitem__
+        for chunk, (words, extras) in zip(chunks, splits):
+            self.chunks[chunk] = "".join(map(token, words))
+            if extras:
+                self.chunks[chunk] += self.ASIDE + STOP + "".join(map(token, extras)) + self.ASIDE
 
-    def size(self) -> int:
-        return len(self.terms) + len(self.stems)
-
-    def number(self, sentences: Sequence[str]) -> list[int]:
-        """The number of each chunk. New chunks get the next numbers, and wait for `learn`."""
-        return list(map(self.numbers.__getitem__, f" {BREAK} ".join(sentences).split()))
-
-    def learn(self) -> None:
-        new = list(map(split_chunk, islice(reversed(self.numbers), len(self.numbers) - len(self.terms))))
-        self.stems |= self.stemmer.stems(filter(str.isalpha, set(chain(*chain(*new))).difference(self.stems)))
-        stem = self.stems.get
-        for words, extras in reversed(new):
-            if len(words) == 1 and not extras:  # nearly all
-                self.terms.append(stem(words[0], words[0]) + " ")
-            else:
-                terms = " ".join([*map(stem, words, words), ""])
-                self.terms.append(f"{terms}{ASIDE}{' '.join(map(stem, extras, extras))} {ASIDE}" if extras else terms)
-
-    def runs(self, numbers: list[int]) -> tuple[list[str], list[str]]:
-        """The words of each numbered sentence, and the extras of each. A space follows every term."""
-        if len(self.terms) < len(self.numbers):
-            self.learn()
-        pieces = "".join(itemgetter(*numbers)(self.terms) if numbers else ()).split(ASIDE)
-        return "".join(pieces[::2]).split(BREAK), "".join(pieces[1::2]).split(BREAK)
-
-    def needle(self, text: str) -> str:
-        """The words of `text` as they would stand in a page's terms."""
-        return " " + self.runs(self.number([text]))[0][0]
-
-    def pages(self, drafts: Iterable[Draft]) -> Iterator[Page]:
-        """All are numbered before any is learnt, since each visit to the stemmer has a price."""
-        numbered = []
-        for draft in drafts:
-            kinds, sentences = sentences_of(draft)
-            title = sentences[kinds.index(HEADING)] if HEADING in kinds[:2] else ""
-            about = [] if draft.number else about_sentences(draft.note, title)
-            numbered.append((draft, kinds, sentences, self.number(sentences + about)))
-        for draft, kinds, sentences, numbers in numbered:
-            (words, extras), count = self.runs(numbers), len(sentences)
-            own, about = words[:count] + extras[:count], words[count:] + extras[count:]
-            cuts, term_cuts = [0, *accumulate(map(len, sentences))], list(accumulate(map(len, own)))
-            text, about_terms, terms = "".join(sentences), " " + "".join(about), " " + "".join(own)
-            yield Page(draft.first_line, draft.heading, text, kinds, cuts, about_terms, terms, term_cuts)
+    def analyse(self, sentences: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """The tokens of each sentence's words, and of its extras. A space follows every token."""
+        chunks = f" {self.BREAK} ".join(sentences).split()
+        self.learn(set(filterfalse(self.chunks.__contains__, chunks)))
+        pieces = "".join(map(self.chunks.__getitem__, chunks)).split(self.ASIDE)
+        return zip("".join(pieces[::2]).split(self.BREAK), "".join(pieces[1::2]).split(self.BREAK))
 
 
-# ==== 11. Reading files ===============================================================================================
+def analyse_pages(drafts: Sequence[Draft], analyser: Analyser) -> Iterator[Page]:
+    cut = [sentences_of(draft.lead + draft.blocks) for draft in drafts]
+    runs = analyser.analyse(chain(*(sentences + draft.about for draft, (_, sentences) in zip(drafts, cut))))
+    for draft, (kinds, sentences) in zip(drafts, cut):
+        start = len(draft.lead) if draft.number else kinds.count(FIELD)
+        own = list(islice(runs, len(sentences)))
+        own[: kinds.count(FIELD)] = [("", "")] * kinds.count(FIELD)
+        tokens = list(chain(*zip(*own)))
+        yield Page(
+            draft.number,
+            draft.is_last,
+            draft.first_line,
+            start,
+            "".join(sentences),
+            kinds,
+            about=" " + STOP.join(map("".join, islice(runs, len(draft.about)))),
+            tokens=" " + "".join(tokens),
+            cuts=array("I", accumulate(map(len, sentences), initial=0)),
+            token_cuts=array("I", accumulate(map(len, tokens))),
+        )
 
-# No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
-stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
-Stamp = tuple[int, int, int, int, int]
-DOT, NOT_MEMORY = ord("."), b"node_modules"
+
+# ==== 5. Index ========================================================================================================
+
+# ---- Reading files ----
 
 
-def list_folder(path: bytes) -> dict[bytes, Stamp]:
-    """On a large memory this loop is most of a search."""
-    stamps, lstat = {}, os.lstat
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        for name in os.listdir(path):
-            if name[0] != DOT:
-                try:
-                    stamps[name] = stamp_of(lstat(name, dir_fd=descriptor))
-                except FileNotFoundError:
-                    continue
-    finally:
-        os.close(descriptor)
-    stamps.pop(NOT_MEMORY, None)
-    return stamps
+class Folder(NamedTuple):
+    path: bytes  # empty, or ending in a slash
+    stamps: dict[bytes, Stamp]  # of its regular files, by name
+    problems: list[Problem]
 
 
 def link_problem(root: bytes, path: bytes, assets: bool) -> str:
     """Why a symlink is worth a warning. None is followed, but most that stay inside lose nothing by that."""
-    link, real_root = os.path.join(root, path), os.path.realpath(root)
-    wanted = assets or is_note_name(decode(path))
-    try:
-        is_folder = stat.S_ISDIR(os.stat(link).st_mode)
-    except OSError as error:
-        return f"a broken symlink: {error.strerror}" if wanted or os.path.islink(os.path.realpath(link)) else ""
-    target = decode(os.path.relpath(os.path.realpath(link), real_root))
-    if not (is_folder or wanted):
+    link = join(root, path)
+    if not (assets or is_note_name(decode(path)) or isdir(link) or os.path.islink(realpath(link))):
         return ""
+    if not exists(link):
+        return "a broken symlink"
+    target = decode(os.path.relpath(realpath(link), realpath(root)))
     if target.partition("/")[0] == "..":
         return "a symlink that leads out of the memory"
     if target == "." or decode(path).startswith(target + "/"):
         return "a symlink loop"
-    searched = not is_hidden(target) and (is_folder or assets or is_note_name(target))
-    return "" if searched else "a symlink to a file that is not memory"
+    is_searched = not is_hidden(target) and (isdir(link) or assets or is_note_name(target))
+    return "" if is_searched else "a symlink to a file that is not memory"
 
 
-def walk(root: bytes, assets: bool, skipped: dict[str, str]) -> Iterator[tuple[bytes, dict[bytes, Stamp]]]:
-    """Each folder ("" or ending in "/") with the stamps of its files. What cannot be entered goes into `skipped`."""
+def list_folder(path: bytes) -> tuple[dict[bytes, Stamp], list[os.DirEntry[bytes]]]:
+    """The stamps of the regular files, and the other entries. On a large memory this loop is most of a search."""
+    stamps = {}
+    others = []
+    for entry in list(os.scandir(path)):
+        if entry.name.startswith(b"."):
+            continue
+        if not entry.is_file(follow_symlinks=False):
+            others.append(entry)
+            continue
+        try:
+            stamps[entry.name] = stamp_of(entry.stat(follow_symlinks=False))
+        except FileNotFoundError:
+            continue
+    return stamps, others
+
+
+def walk(root: bytes, assets: bool) -> Iterator[Folder]:
     pending = [b""]
     while pending:
         folder = pending.pop()
         try:
-            stamps = list_folder(root + b"/" + folder)
+            stamps, others = list_folder(root + b"/" + folder)
         except OSError as error:
             if not folder:
                 cause = f"Cannot read the memory folder {decode(root)}: {error.strerror}."
                 raise MemfsError("unreadable_memory", cause, "Check its permissions.") from None
             if not isinstance(error, FileNotFoundError):
-                skipped[decode(folder)] = f"an unreadable folder: {error.strerror}"
+                yield Folder(folder, {}, [Problem(decode(folder), f"an unreadable folder: {error.strerror}")])
             continue
-        for name in [name for name, stamp in stamps.items() if stamp[0] & 0o170000 != 0o100000]:  # S_ISREG, inline
-            mode, path = stamps.pop(name)[0], folder + name
-            if stat.S_ISDIR(mode):
+        problems = []
+        for entry in others:
+            path = folder + entry.name
+            if entry.name == b"node_modules":
+                continue
+            if entry.is_symlink():
+                problems.append(Problem(decode(path), link_problem(root, path, assets)))
+            elif entry.is_dir():
                 pending.append(path + b"/")
-            elif stat.S_ISLNK(mode):
-                if problem := link_problem(root, path, assets):
-                    skipped[decode(path)] = problem
-            elif assets or is_note_name(decode(name)):
-                skipped[decode(path)] = "not a regular file"
-        yield folder, stamps
+            elif assets or is_note_name(decode(path)):
+                problems.append(Problem(decode(path), "not a regular file"))
+        yield Folder(folder, stamps, problems)
 
 
 def read_note(path: bytes) -> bytes | None:
@@ -1205,825 +1287,926 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
         return (None, cause) if is_note_name(path) else ("", f"{cause}, so found by name only")
     if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data:
         return (None, "binary or UTF-16; save it as UTF-8") if is_note_name(path) else ("", "")
-    text = data.decode("utf-8", "replace").removeprefix("\ufeff")
-    damaged = "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text, "holds bytes that are not UTF-8; save it as UTF-8" if damaged else ""
+    text = data.decode("utf-8", "replace").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    is_damaged = "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())
+    return text, "holds bytes that are not UTF-8; save it as UTF-8" if is_damaged else ""
 
 
-# ==== 12. Index tables ================================================================================================
+def is_blob(data: bytes, blob: str) -> bool:
+    """Whether git would store `data` as that blob. It may have changed the line ends on checkout."""
+    import hashlib
 
-MAX_REMEMBERED_CHUNKS = 100_000
-KEPT_CHUNKS = 20_000  # between searches, so that most words of an edited note are known
-PAGES_AT_ONCE, CHARS_AT_ONCE = 64, 200_000  # analysed together
-SPELLINGS_AT_ONCE = 50  # A statement for each word is slower, and a very long one is slow to prepare.
-LAYOUT_BITS = {False: 1, True: 2}  # `core_in` has one for each layout, since that can change without the note
+    algorithm = hashlib.sha1 if len(blob) == 40 else hashlib.sha256
+    forms = (data, data.replace(b"\r\n", b"\n"))
+    return any(algorithm(b"blob %d\0%b" % (len(form), form)).hexdigest() == blob for form in forms)
+
+
+# ---- Tables ----
+
+MAX_REMEMBERED_CHUNKS = 60_000
+BATCH_CHARS = 100_000  # analysed together
+SPELLING_LETTERS = range(5, 31)  # the words that a typo can be corrected to
+Commits = set[tuple[bytes, str, str]]  # each committed file's path, its blob, and the date of its last commit
 SCHEMA = """
-    CREATE TABLE folders (path BLOB PRIMARY KEY, signature) WITHOUT ROWID;
+    PRAGMA page_size=16384;
+    BEGIN;
+    CREATE TABLE head (signature);
+    INSERT INTO head VALUES ('');
+    CREATE TABLE commits (path PRIMARY KEY, blob, date) WITHOUT ROWID;
+    CREATE TABLE folders (path PRIMARY KEY, signature) WITHOUT ROWID;
     CREATE TABLE notes (
-        id INTEGER PRIMARY KEY, path, folder, name, stamp, digest, problem, skipped,
-        core_in, day, is_index, conflict, description, facts);
+        id INTEGER PRIMARY KEY, path, folder, name, stamp, digest, updated, problem, skipped, core_layout,
+        day, description, title, conflict, fields);
+    CREATE INDEX notes_by_path ON notes (path);
     CREATE INDEX notes_by_folder ON notes (folder);
     CREATE INDEX notes_by_name ON notes (name);
     CREATE INDEX notes_with_problems ON notes (path) WHERE problem != '';
-    CREATE TABLE pages (
-        id INTEGER PRIMARY KEY, digest, first_line, heading, text, kinds, cuts, about, terms, term_cuts);
+    CREATE VIEW layout AS SELECT
+        CASE WHEN EXISTS (SELECT 1 FROM notes WHERE path = CAST('MEMORY.md' AS BLOB)) THEN 'root' ELSE 'system' END;
+    CREATE VIEW entries AS
+        SELECT id, path, core_layout = (SELECT * FROM layout) AS core,
+            updated, day, description, title, conflict, fields
+        FROM notes WHERE NOT skipped;
+    CREATE TABLE pages (id INTEGER PRIMARY KEY, note, number, is_last, first_line, digest);
+    CREATE INDEX pages_by_note ON pages (note, number);
+    -- Apart from `pages`, which every match is joined to.
+    CREATE TABLE texts (id INTEGER PRIMARY KEY, start, text, kinds, about, tokens, cuts, token_cuts);
     CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
     CREATE INDEX spellings_by_ending ON spellings (ending);
-    CREATE VIRTUAL TABLE fts USING fts5(about, terms, content='', tokenize="ascii tokenchars '-_./:@''&#$+^'");
+    CREATE VIRTUAL TABLE fts USING fts5(about, tokens, content='', tokenize="ascii tokenchars '-_./:@''&#$+^~'");
     INSERT INTO fts (fts, rank) VALUES ('hashsize', 8000000);  -- bytes gathered before a write: fewer segments to merge
+    COMMIT;
 """
 
 
-def fts_literal(needle: str) -> str:
-    # Unquoted, FTS5 takes node-gyp for a column filter and c++ for bad syntax.
-    return '"' + needle.replace('"', '""') + ('"' if needle.endswith(" ") else '"*')
+def fts_any(needles: Iterable[str], operator: str = " OR ") -> str:
+    """Unquoted, FTS5 takes node-gyp for a column filter and c++ for bad syntax. A prefix has no space after it."""
+    return operator.join('"' + needle.replace('"', '""') + ('"' if needle[-1] == " " else '"*') for needle in needles)
 
 
 def file_uri(path: str) -> str:
-    return "file:%" + os.fsencode(os.path.abspath(path)).hex("%")
+    return "file:%" + os.fsencode(abspath(path)).hex("%")
 
 
 def folder_of(path: str) -> bytes:
-    """As the walk names it: empty, or ending in a slash."""
     return encode(path[: path.rfind("/") + 1])
 
 
 def link_name(path: str) -> bytes:
     """What a link can name a note by, without its folder."""
-    name = path.rpartition("/")[2].lower()
-    return encode(name.rpartition(".")[0] if is_note_name(name) else name)
+    return encode(without_extension(path.rpartition("/")[2]).lower())
+
+
+def entry_from(row: Sequence[Any]) -> Entry:
+    note_id, path, core, *rest = row
+    return Entry(note_id, decode(path), bool(core), *rest)
 
 
 class Tables:
-    """Notes and their pages in one SQLite database."""
+    """Notes and their pages in one SQLite database, for searching."""
 
     def __init__(self, stemmer: Stemmer, uri: str = ":memory:", fresh: bool = True) -> None:
-        self.db = sqlite3.connect(uri, isolation_level=None, uri=True)
-        self.analyser = Analyser(stemmer)
-        self.root_layout = False
-        self.waiting: list[tuple[int, str, Draft]] = []  # a page's id and digest, until it is analysed
-        self.waiting_chars = self.saved_words = 0
+        self.stemmer = stemmer
+        self.db = sqlite3.connect(uri, uri=True)
         # The seal stands in for SQLite's journal, and for its check before each statement that nobody else has written.
-        for setting in ("journal_mode=OFF", "synchronous=OFF", "locking_mode=EXCLUSIVE", "temp_store=MEMORY"):
-            self.db.execute(f"PRAGMA {setting}")
+        self.db.executescript(
+            """PRAGMA journal_mode=MEMORY; PRAGMA synchronous=OFF; PRAGMA locking_mode=EXCLUSIVE;
+            PRAGMA temp_store=MEMORY"""
+        )
         if fresh:
-            self.db.executescript(f"PRAGMA page_size=16384; BEGIN; {SCHEMA} COMMIT;")
+            self.db.executescript(SCHEMA)
 
-    def value(self, sql: str, *parameters: object) -> Any:
-        return self.db.execute(sql, parameters).fetchone()[0]
+    def rows(self, sql: str, *parameters: object) -> list[Any]:
+        return self.db.execute(sql, parameters).fetchall()
 
-    def store(self, path: str, text: str | None, problem: str = "", old_id: int | None = None) -> int:
-        """Add a file, or replace the one at `old_id`, and return its id. It can be found after `commit`."""
-        note, body_start = parse_note(path, text or "")
-        core_in = sum([bit for root_layout, bit in LAYOUT_BITS.items() if is_core(path, root_layout)])
-        names = (old_id, encode(path), folder_of(path), link_name(path))
-        traits = (core_in, note.day, note.is_index, note.conflict, note.description, facts_of(note))
-        sql = "INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
-        note_id = self.db.execute(sql, (*names, problem, text is None, *traits)).lastrowid
-        assert note_id is not None
-        old_digests = self.page_digests(old_id) if old_id else {}
-        if text is not None:
-            for draft in cut_pages(note, text[body_start:], 1 + text.count("\n", 0, body_start)):
-                page_id = (note_id << PAGE_BITS) + draft.number
-                self.store_page(page_id, draft, old_digests.pop(page_id, None))
-        self.remove_pages(old_digests)
-        return note_id
+    def column(self, sql: str, *parameters: object) -> list[Any]:
+        return [value for (value,) in self.db.execute(sql, parameters)]
 
-    def store_page(self, page_id: int, draft: Draft, old_digest: str | None) -> None:
-        """An unchanged page only moves. The first never counts as such, since it holds the frontmatter's terms."""
-        source = BREAK.join(chain([draft.heading], *draft.blocks))
-        digest = digest_of(encode(source)) if draft.number else ""
-        if digest and digest == old_digest:
-            sql = "UPDATE pages SET first_line = ?1 WHERE id = ?2 AND first_line != ?1"
-            self.db.execute(sql, (draft.first_line, page_id))
-            return
-        if old_digest is not None:
-            self.remove_pages([page_id])
-        self.waiting.append((page_id, digest, draft))
-        self.waiting_chars += len(source)
-        if self.waiting_chars > CHARS_AT_ONCE or len(self.waiting) > PAGES_AT_ONCE:
-            self.flush()
-
-    def flush(self) -> None:
-        from array import array
-
-        batch, self.waiting, self.waiting_chars = self.waiting, [], 0
-        for (page_id, digest, _), page in zip(batch, self.analyser.pages(draft for _, _, draft in batch)):
-            row = (page_id, digest, *page._replace(cuts=array("I", page.cuts), term_cuts=array("I", page.term_cuts)))
-            self.db.execute("INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-            self.db.execute("INSERT INTO fts (rowid, about, terms) VALUES (?, ?, ?)", (page_id, page.about, page.terms))
-        if self.analyser.size() > MAX_REMEMBERED_CHUNKS:
-            self.save_spellings()
-
-    def commit(self) -> None:
-        self.flush()
-        self.save_spellings()
-        self.db.commit()
-
-    def save_spellings(self) -> None:
-        """Keep the analyser's new words for correcting typos. Words outlive their notes here."""
-        new = islice(reversed(self.analyser.stems), len(self.analyser.stems) - self.saved_words)
-        words = sorted([word for word in new if len(word) in SPELLING_LETTERS])
-        insert = "INSERT OR IGNORE INTO spellings SELECT column1, substr(column1, -3) FROM (VALUES {})"
-        for start in range(0, len(words), SPELLINGS_AT_ONCE):
-            batch = words[start : start + SPELLINGS_AT_ONCE]
-            self.db.execute(insert.format(", ".join(["(?)"] * len(batch))), batch)
-        if self.analyser.size() > KEPT_CHUNKS:
-            self.analyser.forget()
-        self.saved_words = len(self.analyser.stems)
-
-    def page_digests(self, note_id: int) -> dict[int, str]:
-        bounds = (note_id << PAGE_BITS, (note_id + 1) << PAGE_BITS)
-        return dict(self.db.execute("SELECT id, digest FROM pages WHERE id >= ? AND id < ?", bounds))
-
-    def remove_pages(self, page_ids: Iterable[int]) -> None:
-        for page_id in page_ids:
-            row = self.db.execute("SELECT id, about, terms FROM pages WHERE id = ?", [page_id]).fetchone()
-            self.db.execute("INSERT INTO fts (fts, rowid, about, terms) VALUES ('delete', ?, ?, ?)", row)
-            self.db.execute("DELETE FROM pages WHERE id = ?", [page_id])
-
-    def remove(self, note_id: int) -> None:
-        self.remove_pages(self.page_digests(note_id))
-        self.db.execute("DELETE FROM notes WHERE id = ?", [note_id])
+    def number(self, sql: str, *parameters: object) -> int:
+        return int(self.db.execute(sql, parameters).fetchone()[0])
 
     def note_count(self) -> int:
-        return int(self.value("SELECT count(*) FROM notes WHERE NOT skipped"))
+        return self.number("SELECT count(*) FROM entries")
 
     def page_count(self) -> int:
-        return int(self.value("SELECT count(*) FROM fts_docsize"))  # far smaller than `pages`
+        return self.number("SELECT count(*) FROM pages")
+
+    def layout(self) -> str:
+        return str(self.column("SELECT * FROM layout")[0])
 
     def count(self, needle: str) -> int:
-        """How many pages hold a term or phrase."""
-        return int(self.value("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_literal(needle)))
+        """How many pages hold a term."""
+        return self.number("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_any([needle]))
 
-    def sources(self, needle: str) -> Iterator[str]:
-        """The lower-cased text of each page that holds a term or phrase, for when stems are not exact enough."""
-        sql = f"""SELECT path, facts, text FROM fts CROSS JOIN pages ON pages.id = fts.rowid
-            CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ?"""
-        for path, facts, text in self.db.execute(sql, [fts_literal(needle)]):
-            yield caseless(decode(path)) + " " + fact_values(facts) + text.casefold()
+    def entries(self) -> list[Entry]:
+        return list(map(entry_from, self.rows("SELECT * FROM entries")))
 
-    def pages_of(self, note_id: int) -> list[Candidate]:
-        return list(map(self.load, self.page_digests(note_id)))
+    def problems(self) -> list[Problem]:
+        rows = self.rows("SELECT path, problem, skipped FROM notes WHERE problem != ''")
+        return [Problem(decode(path), cause, bool(skipped)) for path, cause, skipped in rows]
 
-    def propose(self, match: str, expected: int, admitted: Iterable[int] | None = None) -> Iterator[tuple[int, float]]:
-        """Each page that matches and FTS5's score for it, in an order that depends only on the files."""
-        among = "" if admitted is None else f"AND +notes.id IN ({','.join(map(str, admitted))})"
-        sql = f"""SELECT fts.rowid, -bm25(fts, ?) * (CASE WHEN core_in & ? THEN ? ELSE 1 END) AS score
-            FROM fts CROSS JOIN notes ON notes.id = fts.rowid >> {PAGE_BITS} WHERE fts MATCH ? {among}
-            ORDER BY score DESC, day DESC, path, fts.rowid LIMIT ? OFFSET ?"""
-        weights = (PROPOSAL_ABOUT_WEIGHT, LAYOUT_BITS[self.root_layout], CORE_BOOST)
-        for window in ((expected, 0), (-1, expected)):  # Sorting all matches is slower, and seldom needed.
-            yield from (rows := self.db.execute(sql, (*weights, match, *window)).fetchall())
-            if len(rows) < expected:
-                return
+    def versions(self) -> dict[tuple[bytes, str], int]:
+        """Each note's id, by its path and digest."""
+        rows = self.rows("SELECT path, digest, id FROM notes WHERE NOT skipped ORDER BY path")
+        return {(path, digest): note_id for path, digest, note_id in rows if is_note_name(decode(path))}
 
-    def load(self, page_id: int) -> Candidate:
-        path, core_in, *note, line, heading, text, kinds, cuts, about, terms, term_cuts = self.db.execute(
-            """SELECT path, core_in, description, day, is_index, conflict, first_line, heading, text, kinds, cuts,
-            about, terms, term_cuts FROM notes, pages WHERE notes.id = ? AND pages.id = ?""",
-            (page_id >> PAGE_BITS, page_id),
-        ).fetchone()
-        cuts, term_cuts = memoryview(cuts).cast("I"), memoryview(term_cuts).cast("I")
-        page = Page(line, heading, text, kinds, cuts, about, terms, term_cuts)
-        return Candidate._make((page_id, decode(path), bool(core_in & LAYOUT_BITS[self.root_layout]), *note, page))
+    def propose(self, match: str, limit: int, admitted: Collection[int] | None) -> list[tuple[int, int]]:
+        """The note and id of the pages that FTS5 rates best, in an order that depends only on the files."""
+        among = "" if admitted is None else f"AND +note IN ({','.join(map(str, admitted))})"
+        sql = f"""SELECT note, pages.id
+            FROM fts CROSS JOIN pages ON pages.id = fts.rowid CROSS JOIN entries ON entries.id = note
+            WHERE fts MATCH ? {among}
+            ORDER BY bm25(fts) * (CASE WHEN core THEN ? ELSE 1 END), day DESC, path, number LIMIT ?"""
+        return self.rows(sql, match, CORE_BOOST, limit)
+
+    def pages_of(self, note_id: int) -> list[int]:
+        return self.column("SELECT id FROM pages WHERE note = ? ORDER BY number", note_id)
+
+    def load(self, page_id: int) -> tuple[Entry, Page]:
+        sql = """SELECT entries.*, number, is_last, first_line, start, text, kinds, about, tokens, cuts, token_cuts
+            FROM pages JOIN texts USING (id) JOIN entries ON entries.id = note WHERE pages.id = ?"""
+        [[*row, cuts, token_cuts]] = self.rows(sql, page_id)
+        return entry_from(row[:9]), Page._make([*row[9:], array("I", cuts), array("I", token_cuts)])
 
     def linked(self, source: str, target: str) -> int | None:
         """The note that a link leads to: from its own folder, else from the root, else by a name that only one has."""
         sql = "SELECT folder, id FROM notes WHERE name = ? AND NOT skipped ORDER BY path"
-        named: dict[bytes, int] = dict(self.db.execute(sql, [link_name(target)]))
-        for path in (os.path.join(os.path.dirname(source), target), target):
-            path = os.path.normpath(path).lstrip("/")
-            if note_id := named.get(folder_of(path)):
+        named: dict[bytes, int] = dict(self.rows(sql, link_name(target)))
+        for path in (f"{dirname(source)}/{target}", target):
+            if note_id := named.get(folder_of(os.path.normpath(path).lstrip("/"))):
                 return note_id
-        return named.popitem()[1] if len(named) == 1 and "/" not in target else None
+        return min(named.values()) if len(named) == 1 and "/" not in target else None
 
-    def spelled_like(self, word: str, edits: int) -> list[str]:
-        """Words that complete `word`, or start or end as it does: one edit cannot change both ends."""
-        sql = """SELECT word FROM spellings WHERE (word BETWEEN ?1 AND ?1 || char(1114111) OR ending = ?2)
-            AND (abs(length(word) - length(?3)) <= ?4 OR substr(word, 1, length(?3)) = ?3)"""
-        return [row[0] for row in self.db.execute(sql, (word[:2], word[-3:], word, edits))]
-
-
-# ==== 13. Keeping the index fresh =====================================================================================
+    def spelled_like(self, word: str) -> list[str]:
+        """Words that start or end as `word` does, since one edit cannot change both. They may outlive their notes."""
+        sql = "SELECT word FROM spellings WHERE word BETWEEN ? AND ? OR ending = ?"
+        return self.column(sql, word[:2], word[:2] + chr(sys.maxunicode), word[-3:])
 
 
-@contextmanager
-def locked(path: str, wait: float) -> Iterator[int]:
-    """An open private file that no other process holds. The system frees it if we are killed."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    except FileNotFoundError:
-        make_private_dir(os.path.dirname(path))
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        deadline = time.monotonic() + wait
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"another process holds {path}")
-            time.sleep(0.005)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class Writer:
+    """Changes to the tables. They can be found after `commit`."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.run = tables.rows
+        self.analyser = Analyser(tables.stemmer)
+        self.saved_words = 0
+        self.waiting: dict[int, Draft] = {}  # by page id
+        self.waiting_chars = 0
+
+    def insert(self, table: str, *row: object) -> int:
+        sql = f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})"
+        return self.tables.db.execute(sql, row).lastrowid or 0
+
+    def store(self, note: Note, drafts: Sequence[Draft], problem: str = "", note_id: int | None = None) -> int:
+        """Add a note, or replace the one at `note_id`, and return its id. Without drafts it is skipped."""
+        names = (note_id, encode(note.path), folder_of(note.path), link_name(note.path))
+        traits = (core_layout(note.path), note.day, note.description, note.title, note.conflict)
+        note_id = self.insert("notes", *names, None, None, "", problem, not drafts, *traits, json.dumps(note.fields))
+        old_pages = dict(self.run("SELECT digest, id FROM pages WHERE note = ?", note_id))
+        for draft in drafts:
+            source = "\0".join([str(draft.number), *chain(draft.about, *draft.lead, *draft.blocks)])
+            digest = digest_of(encode(source))
+            old_page = old_pages.pop(digest, None)  # An unchanged page only moves.
+            page_id = self.insert("pages", old_page, note_id, draft.number, draft.is_last, draft.first_line, digest)
+            if not old_page:
+                self.waiting[page_id] = draft
+                self.waiting_chars += len(source)
+            if self.waiting_chars > BATCH_CHARS:
+                self.flush()
+        self.remove_pages(old_pages.values())
+        return note_id
+
+    def flush(self) -> None:
+        for page_id, page in zip(self.waiting, analyse_pages(list(self.waiting.values()), self.analyser)):
+            self.insert("texts", page_id, *page[Page._fields.index("start") :])
+            self.insert("fts (rowid, about, tokens)", page_id, page.about, page.tokens)
+        self.waiting.clear()
+        self.waiting_chars = 0
+        if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
+            self.save_spellings()
+            self.analyser = Analyser(self.tables.stemmer)
+            self.saved_words = 0
+
+    def save_spellings(self) -> None:
+        new = filter(str.isalpha, islice(self.analyser.words, self.saved_words, None))
+        rows = [(word, word[-3:]) for word in sorted(new) if len(word) in SPELLING_LETTERS]
+        self.tables.db.executemany("INSERT OR IGNORE INTO spellings VALUES (?, ?)", rows)
+        self.saved_words = len(self.analyser.words)
+
+    def commit(self) -> None:
+        self.flush()
+        self.save_spellings()
+        self.tables.db.commit()
+
+    def remove_pages(self, page_ids: Iterable[int]) -> None:
+        for page_id in page_ids:
+            sql = """INSERT INTO fts (fts, rowid, about, tokens)
+                SELECT 'delete', id, about, tokens FROM texts WHERE id = ?"""
+            self.run(sql, page_id)
+            self.run("DELETE FROM texts WHERE id = ?", page_id)
+            self.run("DELETE FROM pages WHERE id = ?", page_id)
+
+    def remove(self, note_id: int) -> None:
+        self.remove_pages(self.tables.pages_of(note_id))
+        self.run("DELETE FROM notes WHERE id = ?", note_id)
+
+    def set_commits(self, commits: Commits) -> None:
+        """A file whose last commit is another one now is read again, which settles its date."""
+        known = set(self.run("SELECT * FROM commits"))
+        self.tables.db.executemany("DELETE FROM commits WHERE path = ? AND blob = ? AND date = ?", known - commits)
+        self.tables.db.executemany("INSERT INTO commits VALUES (?, ?, ?)", sorted(commits - known))
+        self.tables.db.executemany("UPDATE notes SET stamp = NULL WHERE path = ?", (row[:1] for row in known ^ commits))
+        self.run("UPDATE folders SET signature = NULL")
+
+
+# ---- Following the files ----
+
+CLOCK_TICK_NS = 2 * 10**9  # The coarsest file timestamps in use, FAT's.
+LOCK_WAIT_SECONDS = 20
+DISK_RETRY_SECONDS = 60
+
+
+class Source(NamedTuple):
+    root: str
+    assets: bool
+    last_commits: Callable[[], Commits]
+    progress: Callable[[], None]  # told of each file that is indexed
+
+
+class Mirror(Writer):
+    """Tables that follow one memory folder. `unseal` is called before anything can reach the disk."""
+
+    def __init__(self, tables: Tables, source: Source, unseal: Callable[[], None]) -> None:
+        super().__init__(tables)
+        self.source = source
+        self.unseal = unseal
+        self.signatures: dict[bytes, int | None] = dict(self.run("SELECT * FROM folders"))
+        [self.head] = tables.column("SELECT * FROM head")
+        self.skipped: list[Problem] = []
+        self.git_error: MemfsError | None = None
+
+    def refresh(self) -> None:
+        self.follow_head()
+        self.skipped = []
+        gone = set(self.signatures)
+        now = time.time_ns()
+        for folder, stamps, problems in walk(os.fsencode(self.source.root), self.source.assets):
+            self.skipped += [problem for problem in problems if problem.cause]
+            gone.discard(folder)
+            signature = hash((zlib.crc32(b"/".join(stamps)), *stamps.values()))
+            if signature != self.signatures.get(folder):
+                is_settled = self.update_folder(folder, stamps, now)
+                self.sign(folder, signature if is_settled else None)
+        for folder in gone:
+            self.update_folder(folder, {}, now)
+            self.run("DELETE FROM folders WHERE path = ?", folder)
+            del self.signatures[folder]
+        if self.tables.db.in_transaction:
+            self.unseal()
+            self.commit()
+
+    def follow_head(self) -> None:
+        head = digest_of(encode(head_signature(self.source.root))) if is_repository(self.source.root) else ""
+        if head == self.head:
+            return
+        self.head = head
+        self.git_error = None
+        self.unseal()
+        try:
+            commits = self.source.last_commits() if head else set()
+        except MemfsError as error:
+            if error.code == "cancelled":
+                raise
+            self.git_error = error
+            commits = set()
+            head = ""  # so that the next process tries again
+        self.set_commits(commits)
+        self.signatures = dict.fromkeys(self.signatures)
+        self.run("UPDATE head SET signature = ?", head)
+
+    def sign(self, folder: bytes, signature: int | None) -> None:
+        if self.signatures.get(folder, "new") != signature:
+            self.insert("folders", folder, signature)
+            self.signatures[folder] = signature
+
+    def update_folder(self, folder: bytes, stamps: dict[bytes, Stamp], now: int) -> bool:
+        """Whether every file's stamp can be trusted from now on."""
+        known = dict(self.run("SELECT path, stamp FROM notes WHERE folder = ?", folder))
+        is_settled = True
+        for name, stamp in stamps.items():
+            path = folder + name
+            if hash(stamp) != known.pop(path, None) and (self.source.assets or is_note_name(decode(name))):
+                is_settled &= self.update_file(path, stamp, now)
+        for path in known:
+            self.unseal()
+            self.remove(self.tables.number("SELECT id FROM notes WHERE path = ?", path))
+        return is_settled
+
+    def update_file(self, path: bytes, stamp: Stamp, now: int) -> bool:
+        """Whether its stamp was kept. Without one, the file is read again by the next search."""
+        *_, modified, changed, _ = stamp
+        # A second edit in the same clock tick would leave the same stamp.
+        is_settled = min(abs(now - modified), abs(now - changed)) > CLOCK_TICK_NS
+        try:
+            data = read_note(os.fsencode(self.source.root) + b"/" + path)
+            digest = "large" if data is None else digest_of(data)
+            text, problem = note_text(decode(path), data)
+        except OSError as error:
+            data = text = None
+            digest = f"unreadable: {error.strerror}"
+            problem = "" if isinstance(error, FileNotFoundError) else digest
+            is_settled = False  # The cause may pass without the file changing.
+        state = (digest, hash(stamp) if is_settled else None, self.last_change(path, data, modified))
+        known = self.run("SELECT id, digest, stamp, updated FROM notes WHERE path = ?", path)
+        note_id, *old_state = known[0] if known else (None, None)
+        if digest != old_state[0]:
+            self.source.progress()
+            self.unseal()
+            note = parse_note(decode(path), text or "")
+            note_id = self.store(note, [] if text is None else list(cut_pages(note)), problem, note_id)
+        if list(state) != old_state:
+            self.run("UPDATE notes SET digest = ?, stamp = ?, updated = ? WHERE id = ?", *state, note_id)
+        return is_settled
+
+    def last_change(self, path: bytes, data: bytes | None, modified: int) -> str:
+        """A fresh clone gives every file today's time, so a commit comes first."""
+        for blob, date in self.run("SELECT blob, date FROM commits WHERE path = ?", path):
+            if data is None or is_blob(data, blob):
+                return str(date)
+        with suppress(OSError, OverflowError):
+            return time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(modified // 10**9))
+        return ""
+
+
+def is_disk_error(error: Exception) -> bool:
+    """Any other error of SQLite's is a mistake in our SQL."""
+    return isinstance(error, OSError) or bool(re.search("disk|database|corrupt", str(error)))
 
 
 class Index:
-    """Tables that follow one memory folder.
+    """A mirror of one memory folder, kept on disk where that can be.
 
     After each write the database file's own stamp is noted beside it, as a seal. A file that does not match its seal
     was cut short, overwritten, restored, half written or made by another version, and is rebuilt without being read.
     """
 
-    def __init__(self, root: str, file: str, assets: bool, stemmer: Stemmer, progress: Callable[[], None]) -> None:
-        self.root, self.file, self.assets, self.stemmer, self.progress = root, file, assets, stemmer, progress
-        self.tables: Tables | None = None
-        self.seal = b""  # of the file as we left it; empty while the tables are in memory
-        self.signatures: dict[bytes, int | None] = {}
-        self.skipped: dict[str, str] = {}
-        self.disk_problem, self.disk_retry_at = "", 0.0
+    def __init__(self, source: Source, cache: str, stemmer: Stemmer) -> None:
+        self.source = source
+        self.cache = cache
+        self.stemmer = stemmer
+        # Assets have an index of their own, so that they neither slow nor sway a plain search.
+        self.file = join(cache, "assets.sqlite" if source.assets else "notes.sqlite")
+        self.mirror: Mirror | None = None
+        self.seal = ""  # of the file as we left it; empty while the tables are in memory
+        self.disk_problem = ""
+        self.disk_retry_at = 0.0
 
-    def use(self, job: Callable[[Tables], T]) -> T:
+    def use(self, job: Callable[[Mirror], T]) -> T:
         """Run `job` on tables that match the files as they are now: on disk, at the second try, or else in memory."""
         for _ in range(2 if time.monotonic() >= self.disk_retry_at else 0):
             try:
                 return self.use_disk(job)
             except (sqlite3.Error, OSError) as error:
-                self.close()
-                self.disk_problem, self.disk_retry_at = str(error), time.monotonic() + DISK_RETRY_SECONDS
+                if not is_disk_error(error):
+                    raise
+                if not self.disk_problem:
+                    self.close()
+                self.disk_problem = str(error)
+                self.disk_retry_at = time.monotonic() + DISK_RETRY_SECONDS
                 if isinstance(error, TimeoutError):
                     break
-        return job(self.refresh(self.tables or self.adopt(Tables(self.stemmer))))
+        self.mirror = self.mirror or Mirror(self.copy_to_memory(), self.source, self.unseal)
+        return job(self.refresh(self.mirror))
 
-    def use_disk(self, job: Callable[[Tables], T]) -> T:
+    def use_disk(self, job: Callable[[Mirror], T]) -> T:
+        make_private_dir(self.cache)
         with locked(self.file, LOCK_WAIT_SECONDS) as descriptor:
             try:
-                tables = self.refresh(self.open(descriptor))
+                mirror = self.refresh(self.open(descriptor))
                 if not self.seal:
                     os.fsync(descriptor)
                     # Two writes in one clock tick can leave the same stamp, so each seal also has a mark of its own.
-                    self.seal = self.seal_of(descriptor) + os.urandom(8)
+                    self.seal = self.seal_of(descriptor) + os.urandom(8).hex()
                     write_file(self.file + ".seal", self.seal)
-                self.disk_problem, self.disk_retry_at = "", 0.0
-                return job(tables)
-            except sqlite3.Error:
-                os.ftruncate(descriptor, 0)
+                self.disk_retry_at = 0.0
+                return job(mirror)
+            except sqlite3.Error as error:
+                if is_disk_error(error):
+                    self.close()
+                    os.ftruncate(descriptor, 0)
                 raise
 
-    def seal_of(self, descriptor: int) -> bytes:
-        return f"{INDEX_FORMAT} {VERSION} {stamp_of(os.fstat(descriptor))}".encode()
+    def seal_of(self, descriptor: int) -> str:
+        return f"{INDEX_FORMAT} {VERSION} {stamp_of(os.fstat(descriptor))}"
 
-    def open(self, descriptor: int) -> Tables:
+    def open(self, descriptor: int) -> Mirror:
         seal = read_file(self.file + ".seal")
-        sound = seal.startswith(self.seal_of(descriptor))
-        if sound and self.tables and seal == self.seal:
-            return self.tables
+        is_sound = seal.startswith(self.seal_of(descriptor))
+        if is_sound and self.mirror and seal == self.seal:
+            return self.mirror
         self.close()
-        if not sound:
+        self.disk_problem = ""
+        if not is_sound:
             os.ftruncate(descriptor, 0)
-            os.fchmod(descriptor, 0o600)
-            os.chmod(os.path.dirname(self.file), 0o700)
+            os.chmod(self.file, 0o600)
+            os.chmod(self.cache, 0o700)
         # We hold the lock ourselves, and on macOS SQLite's would collide with it.
-        tables = Tables(self.stemmer, f"{file_uri(self.file)}?nolock=1&mode=rw", fresh=not sound)
+        tables = Tables(self.stemmer, f"{file_uri(self.file)}?nolock=1&mode=rw", fresh=not is_sound)
         if not os.path.samestat(os.stat(self.file), os.fstat(descriptor)):
             raise OSError("the index was replaced while it was being opened")
-        self.seal = seal if sound else b""
-        return self.adopt(tables)
+        self.seal = seal if is_sound else ""
+        self.mirror = Mirror(tables, self.source, self.unseal)
+        return self.mirror
 
-    def adopt(self, tables: Tables) -> Tables:
-        self.tables, self.signatures = tables, dict(tables.db.execute("SELECT path, signature FROM folders"))
+    def copy_to_memory(self) -> Tables:
+        """An index that can be read but not written, as in a sandbox, still saves reading every file."""
+        tables = Tables(self.stemmer)
+        with suppress(OSError, sqlite3.DatabaseError), locked(self.file, 1, os.O_RDONLY) as descriptor:
+            if self.cache and read_file(self.file + ".seal").startswith(self.seal_of(descriptor)):
+                with closing(sqlite3.connect(f"{file_uri(self.file)}?immutable=1", uri=True)) as stored:
+                    stored.backup(tables.db)
         return tables
 
-    def close(self) -> None:
-        if self.tables:
-            self.tables.db.close()
-        self.tables, self.seal = None, b""
+    def unseal(self) -> None:
+        if self.seal:
+            self.seal = ""
+            os.remove(self.file + ".seal")
 
-    def write(self, tables: Tables) -> sqlite3.Connection:
-        """The connection, in a transaction, with the seal broken."""
-        if not tables.db.in_transaction:
-            if self.seal:
-                self.seal = b""
-                os.remove(self.file + ".seal")
-            tables.db.execute("BEGIN")
-        return tables.db
-
-    def refresh(self, tables: Tables) -> Tables:
-        self.skipped, gone, now = {}, set(self.signatures), time.time_ns()
+    def refresh(self, mirror: Mirror) -> Mirror:
         try:
-            for folder, stamps in walk(os.fsencode(self.root), self.assets, self.skipped):
-                gone.discard(folder)
-                signature = hash((zlib.crc32(b"/".join(stamps)), *stamps.values()))
-                if signature != self.signatures.get(folder):
-                    settled = self.update_folder(tables, folder, stamps, now)
-                    self.sign(tables, folder, signature if settled else None)
-            for folder in gone:
-                self.update_folder(tables, folder, {}, now)
-                self.write(tables).execute("DELETE FROM folders WHERE path = ?", [folder])
-                del self.signatures[folder]
-            if tables.db.in_transaction:
-                tables.commit()
+            mirror.refresh()
         except BaseException:
             self.close()
             raise
-        tables.root_layout = has_root_layout(self.root)
-        return tables
+        return mirror
 
-    def sign(self, tables: Tables, folder: bytes, signature: int | None) -> None:
-        if self.signatures.get(folder, "new") != signature:
-            self.write(tables).execute("INSERT OR REPLACE INTO folders VALUES (?, ?)", (folder, signature))
-            self.signatures[folder] = signature
-
-    def update_folder(self, tables: Tables, folder: bytes, stamps: dict[bytes, Stamp], now: int) -> bool:
-        """Whether every file's stamp can be trusted from now on."""
-        rows = tables.db.execute("SELECT path, id, stamp, digest FROM notes WHERE folder = ?", [folder])
-        known = {path: row for path, *row in rows}
-        settled = True
-        for name, stamp in stamps.items():
-            path = folder + name
-            note_id, old_stamp, digest = known.pop(path, (None, None, None))
-            if hash(stamp) != old_stamp and (self.assets or is_note_name(decode(name))):
-                # A second edit in the same clock tick would leave the same stamp, so recent files are read again.
-                is_old = min(abs(now - stamp[2]), abs(now - stamp[3])) > CLOCK_TICK_NS
-                settled &= self.update_file(tables, path, note_id, digest, hash(stamp) if is_old else None)
-        for note_id, _, _ in known.values():
-            self.write(tables)
-            tables.remove(note_id)
-        return settled
-
-    def update_file(self, tables: Tables, path: bytes, note_id: int | None, old_digest: str, stamp: int | None) -> bool:
-        """Whether its stamp was kept. Without one, the file is read again by the next search."""
-        name = decode(path)
-        try:
-            data = read_note(os.fsencode(self.root) + b"/" + path)
-            digest = "large" if data is None else digest_of(data)
-            text, problem = note_text(name, data)
-        except OSError as error:
-            digest = problem = f"unreadable: {error.strerror}"
-            text = stamp = None  # The cause may pass without the file changing.
-            if isinstance(error, FileNotFoundError):
-                problem = ""  # deleted since it was listed
-        if digest != old_digest:
-            self.progress()
-            self.write(tables)
-            note_id = tables.store(name, text, problem, note_id)
-        elif stamp is None:
-            return False
-        self.write(tables).execute("UPDATE notes SET stamp = ?, digest = ? WHERE id = ?", (stamp, digest, note_id))
-        return stamp is not None
-
-    def problems(self, tables: Tables) -> list[Json]:
-        """Every file that is left out or was read only in part."""
-        stored = tables.db.execute("SELECT path, problem, skipped FROM notes WHERE problem != ''")
-        found = [(decode(path), cause, bool(skipped)) for path, cause, skipped in stored]
-        found += [(path, cause, True) for path, cause in self.skipped.items()]
-        return [{"path": path, "cause": cause, "skipped": skipped} for path, cause, skipped in sorted(found)]
+    def close(self) -> None:
+        if self.mirror:
+            self.mirror.tables.db.close()
+        self.mirror = None
+        self.seal = ""
 
 
-# ==== 14. Query =======================================================================================================
+# ==== 6. Queries ======================================================================================================
 
+MAX_PHRASE_WORDS = 32
+MIN_PREFIX_LETTERS = 4
+MIN_TYPO_LETTERS = 6
+TWO_TYPOS_LETTERS = 9
+SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
+PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
+HASH = r"(?!\d+$)[\da-f]{7,}"
 QUOTE_MARKS = '"“”„«»「」'
+# How people ask, rather than what they ask about.
+ASKING_WORDS = "anything know kind mention please recall remember said say something tell thing things".split()
+IGNORED_WORDS = STOP_WORDS.union(ASKING_WORDS)
 VOWEL_ENDINGS = "аеиоуыьэюя"  # Russian inflects by them, and Porter knows only English.
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
 # The stop words of unspaced scripts. Hiragana after a kanji or katakana is nearly always an ending or a particle.
 UNSPACED_GRAMMAR = "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
 
-
-class Wish(NamedTuple):
-    """Something to look for, before the index has said how rare it is."""
-
-    words: tuple[str, ...]  # several for a phrase
-    share: float = 1.0
-    admits: bool = True
-    is_word: bool = False  # a plain word, which may be cut short or misspelled
+Phrase = tuple[Sequence[str], Kind]  # one word, or several in a row
 
 
-def rarity(count: int, total: int) -> float:
-    """BM25's IDF, in the form that stays above zero for a word found in most notes."""
-    return math.pow(math.log(1 + (total - count + 0.5) / (count + 0.5)), RARITY_POWER)
+class Keyword(NamedTuple):
+    """One thing that a query asks for, and the phrases that stand for it."""
+
+    text: str  # as typed
+    phrases: list[Phrase]
+    word: str = ""  # if it is one word, which may be cut short or misspelled
 
 
-def unspaced_wishes(run: list[str]) -> Iterator[Wish]:
+class Query(NamedTuple):
+    weights: dict[str, float]  # by needle
+    admitting: Needles
+    quoted: list[str]
+    unknown: list[str]
+    corrections: dict[str, str]
+
+    def weigh(self, needles: Iterable[str]) -> float:
+        return sum(map(self.weights.__getitem__, needles))
+
+
+# ---- From text to keywords ----
+
+
+def unspaced_phrases(run: str) -> Iterator[Phrase]:
     """With no dictionary to find the words, every few characters in a row are taken for one."""
     if len(run) > 2:
-        yield Wish(tuple(run), SPLIT_WEIGHT)
+        yield run, SEQUENCE
     if len(run) > 1 and run[-1] in KOREAN_PARTICLES:
-        yield Wish(tuple(run), PART_WEIGHT)
+        yield run, PART
         run = run[:-1]
-    text = "".join(run)
-    for part in re.split(UNSPACED_GRAMMAR, text) if len(run) > 2 else [text]:
-        for size, group in groupby(part, gram_size):
-            chars = tuple(group)
-            yield from (Wish(chars[start : start + size]) for start in range(max(1, len(chars) - size + 1)))
-            if len(run) > 3 and "\u3400" <= chars[0] <= "\u9fff":  # In a sentence, one character may be the word.
-                yield from (Wish((char,), PART_WEIGHT) for char in chars)
+    content = re.sub(UNSPACED_GRAMMAR, " ", run) if len(run) > 2 else run
+    for syllables, ideographs in re.findall(f"([{SYLLABIC}]+)|([^ {SYLLABIC}]+)", content):
+        part = syllables or ideographs
+        size = 3 if syllables else 2
+        for start in range(max(1, len(part) - size + 1)):
+            yield part[start : start + size], WORD
+    if len(run) > 3:  # In a sentence, one Han character may be the word.
+        yield from ((char, PART) for char in re.findall("[\u3400-\u9fff]", content))
 
 
-def word_wishes(word: str, keep_stop_words: bool) -> Iterator[Wish]:
-    if keep_stop_words or not (word in STOP_WORDS or word in FILLER_WORDS):
-        yield Wish((word,), is_word=True)
-    elif word in FILLER_WORDS:
-        yield Wish((word,), FILLER_WEIGHT, False)
+def part_kind(word: str, words: list[str]) -> Kind:
+    """The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket."""
+    if len(words) == 1:
+        return WORD
+    if word.isdigit():
+        return PART if len(word) > 2 else DETAIL
+    return DETAIL if re.fullmatch(r"\S+ \d{3,}", " ".join(words)) else PART
 
 
-def chunk_wishes(chunk: str, keep_stop_words: bool) -> Iterator[Wish]:
-    words, extras = split_chunk(chunk)
-    # The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket.
-    is_ticket = len(words) == 2 and words[1].isdigit() and len(words[1]) > 2
-    for unspaced, group in groupby(words, lambda word: gram_size(word[0]) > 0):
+def identifier_phrases(words: list[str], extras: list[str]) -> Iterator[Phrase]:
+    camel = [part for extra in extras if "^" in extra for part in extra.split("^")]
+    for word in filterfalse(STOP_WORDS.__contains__, words):
+        yield [word], part_kind(word, words)
+    for part in filterfalse(STOP_WORDS.__contains__, camel):
+        yield [part], PART if len(camel) > 2 else DETAIL
+    for whole in filterfalse(camel.__contains__, extras):
+        yield [whole], SEQUENCE if whole.isalnum() else IDENTIFIER
+    yield from ((run, SEQUENCE) for run in (words, camel) if len(run) > 1)
+
+
+def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
+    text = chunk.strip(WRAPPING + QUOTE_MARKS + "？。").rstrip(".")
+    for unspaced, group in groupby(fold(chunk).split(), is_unspaced):
         if unspaced:
-            yield from unspaced_wishes(list(group))
+            yield Keyword(text, list(unspaced_phrases("".join(group))))
             continue
-        for word in group:
-            if not extras or len(words) == 1:
-                yield from word_wishes(word, keep_stop_words or bool(extras))
-            elif word not in STOP_WORDS:
-                yield Wish((word,), PART_WEIGHT, admits=len(word) > 2 if word.isdigit() else not is_ticket)
-    if extras:
-        parts = [part for extra in extras if "^" in extra for part in extra.split("^")]
-        yield from (Wish((part,), PART_WEIGHT, len(parts) > 2) for part in parts if part not in STOP_WORDS)
-        yield from (Wish((extra,), EXACT_WEIGHT) for extra in extras if extra not in parts)
-        yield from (Wish(tuple(run), SPLIT_WEIGHT) for run in (words, parts) if len(run) > 1)
+        for words, extras in map(split_chunk, group):
+            if extras:
+                yield Keyword(text, list(identifier_phrases(words, extras)), words[0] if len(words) == 1 else "")
+            else:
+                yield from (Keyword(text, [([word], WORD)], word) for word in words if word not in ignored)
 
 
-def parse_wishes(text: str) -> dict[str, list[Wish]]:
-    """By chunk. Stop words count on their own only if they are all there is, or are written as names: IT, Will."""
-    chunks, wishes = text.split(), dict[str, list[Wish]]()
+def find_keywords(text: str) -> list[Keyword]:
+    """Stop words count only if they are all there is, or are written as names: IT, Will."""
+    chunks = text.split()
+    ignored = () if IGNORED_WORDS.issuperset(words_of(text)) else IGNORED_WORDS
+    keywords: list[Keyword] = []
     for before, chunk in zip([".", *chunks], chunks):
-        is_name = chunk[0].isupper() and chunk[1:2].isalpha() and before[-1] not in ".!?:" and not text.isupper()
-        if not wishes.get(chunk):
-            wishes[chunk] = list(chunk_wishes(chunk, is_name and chunk not in ("AND", "OR", "NOT")))
-    if any(wish.admits for group in wishes.values() for wish in group):
-        return wishes
-    return {chunk: list(chunk_wishes(chunk, True)) for chunk in chunks}
+        is_name = re.match(r"(?!(?:AND|OR|NOT)$)[A-Z]\w", chunk) and before[-1] not in ".!?:" and not text.isupper()
+        keywords += chunk_keywords(chunk, () if is_name else ignored)
+    return keywords
 
 
-def correct_typo(word: str, tables: Tables, analyser: Analyser) -> str | None:
-    """The nearest word that a note holds, and among those the most common."""
-    edits = 1 if len(word) < TWO_TYPOS_LETTERS else 2
-    letters = set(word)
-    near = [
-        other
-        for other in tables.spelled_like(word, edits)
-        if other.startswith(word) or (len(letters ^ set(other)) <= edits + 1 and within_edits(word, other, edits))
-    ]
-    for other in sorted(near, key=lambda it: (not within_edits(word, it, 1), -tables.count(analyser.needle(it)), it)):
-        # The note that spelled it this way may be gone, while its stem lives on in another.
-        texts = map(fold, tables.sources(analyser.needle(other)))
-        if any(holds_word(text, other) for text in texts):
-            return other
-    return None
+def within_edits(first: str, second: str, edits: int) -> bool:
+    """Whether so many insertions, deletions, changes or swaps of neighbours turn one word into the other."""
+    if first == second or not edits or abs(len(first) - len(second)) > edits:
+        return first == second
+    same = len(os.path.commonprefix([first, second]))
+    first = first[same:]
+    second = second[same:]
+    rests = [(first[1:], second), (first, second[1:]), (first[1:], second[1:])]
+    if first[:2] == second[1::-1]:
+        rests.append((first[2:], second[2:]))
+    return any(within_edits(*rest, edits - 1) for rest in rests)
 
 
-class QueryPlanner:
-    """Weighs a query's wishes against one index. A word in `also_known` is never taken for a typo."""
+# ---- From keywords to weighted terms ----
 
-    def __init__(self, text: str, tables: Tables, also_known: Tables | None = None) -> None:
-        self.text, self.tables, self.also_known = text.replace(BREAK, " "), tables, also_known
-        self.analyser = Analyser(tables.analyser.stemmer)
-        chunks = self.analyser.number([self.text])
-        self.analyser.learn()
-        self.is_short, self.is_pasted = len(chunks) <= SHORT_QUERY_WORDS, len(chunks) > PASTED_QUERY_WORDS
-        self.total = tables.page_count()
-        self.terms: dict[str, Term] = {}
+
+class Planner:
+    """Weighs a query's keywords against one index. A word that `others` hold is never taken for a typo."""
+
+    def __init__(self, tables: Tables, others: Tables | None = None) -> None:
+        self.tables = tables
+        self.others = others
+        self.pages = tables.page_count()
+        self.is_terse = False
+        self.tokens: dict[str, str] = {}
+        self.weights: dict[str, float] = {}
+        self.admitting: Needles = set()
         self.corrections: dict[str, str] = {}
 
-    def needle(self, words: Sequence[str]) -> str:
-        corrected = [self.corrections.get(word, word) for word in words[:MAX_PHRASE_WORDS]]
-        return f" {' '.join(map(self.analyser.stems.get, corrected, corrected))} "
+    def needle(self, words: Sequence[str], as_typed: bool = False) -> str:
+        """A phrase as it stands in a page's tokens. Unless `as_typed`, its last word may have any ending."""
+        words = [self.corrections.get(word, word) for word in words[:MAX_PHRASE_WORDS]]
+        if new := set(words).difference(self.tokens):
+            self.tokens |= self.tables.stemmer.tokens(new)
+        *first, last = map(self.tokens.__getitem__, words)
+        return "".join([" ", *first, last if as_typed else last[: last.find("~") + 1 or None]])
 
-    def add(self, needle: str, share: float, admits: bool = True, above: int = 0) -> int:
+    def add(self, needle: str, kind: Kind, above: int = 0) -> int:
         """Make it a term if more than `above` pages hold it, and return how many do."""
-        if (count := self.tables.count(needle)) > above:
-            self.terms.setdefault(needle, Term(needle, share * rarity(count, self.total), admits))
+        count = self.tables.count(needle)
+        if count > above:
+            # BM25's IDF, in the form that stays above zero for a word found in most notes.
+            rarity = math.log(1 + (self.pages - count + 0.5) / (count + 0.5))
+            self.weights.setdefault(needle, kind.weight * rarity**RARITY_POWER)
+            if kind.admits:
+                self.admitting.add(needle)
         return count
 
-    def grant(self, wish: Wish) -> bool:
-        """Add what is wished for and words that start with it; failing both, a word spelled nearly so."""
-        word, needle = wish.words[0], self.needle(wish.words)
-        count = self.add(needle, wish.share, wish.admits)
-        if not wish.is_word or (count and not self.is_short):
-            return bool(count)
-        is_hash = len(word) > 6 and not word.isdigit() and not word.strip("0123456789abcdef")
+    def add_prefix(self, word: str, count: int) -> int:
         prefix = word.rstrip(VOWEL_ENDINGS)
-        if len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or is_hash):
-            itself = count if needle == f" {word} " else 0  # A prefix that finds nothing more would count twice.
-            count += self.add(f" {prefix}", PREFIX_WEIGHT if count else 1, above=itself)
-        may_be_typo = len(word) >= MIN_TYPO_LETTERS and word.isalpha() and not self.is_pasted
-        if count or not may_be_typo or (self.also_known and self.also_known.count(needle)):
-            return bool(count)
-        if better := correct_typo(word, self.tables, self.analyser):
+        if len(prefix) < MIN_PREFIX_LETTERS or not (word.isalpha() or re.fullmatch(HASH, word)):
+            return 0
+        # A prefix that finds nothing more than the word would count twice.
+        return self.add(f" {prefix}", PREFIX if count else WORD, above=count)
+
+    def add_keyword(self, keyword: Keyword, words: int) -> bool:
+        """Whether any note holds it, or something near enough. The query has so many `words`."""
+        found = [kind.finds for phrase, kind in keyword.phrases if self.add(self.needle(phrase), kind)]
+        is_found = any(found)
+        word = keyword.word
+        if not word:
+            return is_found
+        count = self.tables.count(self.needle([word]))
+        if len(keyword.phrases) == 1:
+            self.add(self.needle([word], as_typed=True), TYPED)
+        if self.is_terse or not count:
+            count += self.add_prefix(word, count)
+        if count or is_found:
+            return True
+        if words <= PASTED_QUERY_WORDS and (better := self.correct(word)):
             self.corrections[word] = better
-            self.add(self.needle([word]), 1)
-        return bool(better)
+            self.add(self.needle([word]), WORD)
+        return word in self.corrections
 
-    def hints(self, words: list[str], terms: list[Term]) -> Iterator[Term]:
-        """Counting these over a large memory would take longer than all the rest of the search."""
-        bit_of = {term.needle: 1 << place for place, term in enumerate(terms)}
-        bits = [bit_of.get(self.needle([word]), 0) for word in words]
-        if 2 < len(words) <= MAX_PHRASE_WORDS:
-            yield Term(self.needle(words), PHRASE_WEIGHT * len(words), needs=sum(set(bits)))
-        for pair, pair_bits in zip(zip(words, words[1:]), zip(bits, bits[1:])):
-            if any(pair_bits) and all(bit or word in STOP_WORDS for word, bit in zip(pair, pair_bits)):
-                share = PAIR_WEIGHT if all(pair_bits) else STOP_PAIR_WEIGHT
-                yield Term(self.needle(pair), share, needs=sum(set(pair_bits)))
-        yield from (Term(f" {word} ", STOP_WEIGHT) for word in words if word in STOP_WORDS and word not in EVERYWHERE)
+    def correct(self, word: str) -> str:
+        """The nearest word that a note holds, and among those the most common."""
+        if (
+            len(word) < MIN_TYPO_LETTERS
+            or not word.isalpha()
+            or (self.others and self.others.count(self.needle([word])))
+        ):
+            return ""
+        edits = 1 if len(word) < TWO_TYPOS_LETTERS else 2
+        letters = set(word)
+        choices = [(False, 0, "")]
+        for other in self.tables.spelled_like(word):
+            is_near = len(letters.symmetric_difference(other)) <= edits + 1 and within_edits(word, other, edits)
+            if (is_near or other.startswith(word)) and (count := self.tables.count(self.needle([other], True))):
+                choices.append((within_edits(word, other, 1), count, other))
+        return max(choices)[-1]
 
-    def grant_all(self) -> list[str]:
-        """Add the query's words and dates, and return the chunks that occur nowhere."""
-        unknown = []
-        for chunk, wishes in parse_wishes(self.text).items():
-            found = [self.grant(wish) and wish.share > PART_WEIGHT for wish in dict.fromkeys(wishes)]
-            if any(wish.admits for wish in wishes) and not any(found):
-                unknown.append(chunk.strip(WRAPPING + QUOTE_MARKS + "？。").rstrip("."))
-        for date in find_dates(self.text):
-            if self.add(f" {date} ", DATE_WEIGHT):
-                unknown = [chunk for chunk in unknown if not re.match(rf"\d|(?i:{SHORT_MONTH})", chunk)]
+    def add_dates(self, text: str) -> list[str]:
+        """Returns the words that spell a date which some note has."""
+        words = []
+        for date, written in find_dates(text).items():
+            if self.add(f" {date} ", DATE):
+                words += words_of(written)
             if is_whole_date(date):
-                self.add(f" {month_of(date)} ", DATE_WEIGHT)
-        return unknown
+                self.add(f" {month_of(date)} ", DATE)
+        return words
 
-    def plan(self) -> Query:
-        unknown = self.grant_all()
-        in_quotes = self.text.translate(dict.fromkeys(map(ord, QUOTE_MARKS), '"')).split('"')[1:-1:2]
-        quoted = [self.needle(words) for words in map(words_of, in_quotes[:MAX_QUERY_TERMS]) if words]
+    def add_pairs(self, words: list[str]) -> None:
+        """Counting a pair over a large memory would be slow, so it is taken to be as rare as its words."""
+        for pair in zip(words, words[1:MAX_QUERY_TERMS]):
+            weights = [self.weights.get(self.needle([word]), 0) for word in pair]
+            if STOP_WORDS.isdisjoint(pair):
+                self.add(self.needle(["".join(pair)]), WORD)
+            if all(weights):
+                self.weights.setdefault(self.needle(pair), PAIR.weight * sum(weights) / 2)
+
+    def plan(self, text: str) -> Query:
+        keywords = find_keywords(text)
+        words = words_of(text)
+        self.is_terse = len(text.split()) <= SHORT_QUERY_WORDS
+        self.tokens = self.tables.stemmer.tokens(words)
+        dated = set(self.add_dates(text))
+        missing = [keyword.text for keyword in keywords if not self.add_keyword(keyword, len(keywords))]
+        unknown = [word for word in dict.fromkeys(missing) if not dated.issuperset(words_of(word))]
+        in_quotes = re.split(f"[{QUOTE_MARKS}]", text)[1:-1:2]
+        quoted = [self.needle(words, as_typed=True) for words in map(words_of, in_quotes[:MAX_QUERY_TERMS]) if words]
         for needle in quoted:
-            self.add(needle, 1)
-        terms = sorted(self.terms.values(), key=lambda term: (not term.admits, -term.weight))[:MAX_QUERY_TERMS]
-        words = words_of(self.text)
-        hints = [hint for hint in dict.fromkeys(self.hints(words, terms)) if hint.needle not in self.terms]
-        typed = [chunk.strip("\"'()?!,.") for chunk in self.text.lower().split() if self.is_short and chunk.isascii()]
-        warnings = [f'"{word}" occurs nowhere; searched for "{better}".' for word, better in self.corrections.items()]
-        if not words:
-            warnings.append("The query holds no words, and punctuation alone is not indexed.")
-        return Query(terms, hints[:MAX_QUERY_TERMS], quoted, [*filter(None, typed)], unknown, warnings)
+            self.add(needle, WORD)
+        rarest = sorted(self.weights, key=lambda needle: (needle not in self.admitting, -self.weights[needle]))
+        self.weights = {needle: self.weights[needle] for needle in rarest[:MAX_QUERY_TERMS]}
+        self.add_pairs(words)
+        return Query(
+            self.weights, self.admitting & set(self.weights), quoted, unknown[:MAX_QUERY_TERMS], self.corrections
+        )
 
 
-def fts_queries(query: Query) -> list[str]:
-    """What to ask FTS5 for candidates, the strictest first."""
-    admitting = " OR ".join(fts_literal(term.needle) for term in query.terms if term.admits)
-    pairs = [hint.needle for hint in query.hints if hint.weight >= PAIR_WEIGHT]
-    broad = " OR ".join([admitting, *map(fts_literal, pairs)]) if admitting else ""
-    quoted = [fts_literal(needle) for needle in query.quoted]
-    return list(filter(None, dict.fromkeys([" AND ".join(quoted), " OR ".join(quoted), broad])))
+# ==== 7. Ranking and snippets =========================================================================================
+
+# ---- Ranking ----
+
+POOL = 20  # pages scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
+MAX_LINKS_FOLLOWED = 8
+Admitted = Union[set[int], None]  # ids of the notes that pass the filters; None if there are no filters
 
 
-# ==== 15. Ranking (pure) ==============================================================================================
+def locate(needles: Iterable[str], page: Page) -> dict[int, Needles]:
+    """The terms in each sentence that has some."""
+    sentences: dict[int, Needles] = {}
+    for needle in needles:
+        at = page.tokens.find(needle)
+        while at >= 0:
+            sentences.setdefault(bisect_right(page.token_cuts, at) % len(page.kinds), set()).add(needle)
+            at = page.tokens.find(needle, at + 1)
+    return sentences
 
 
-class MaskWeights(dict[int, float]):
-    """Given the weight of each bit, the summed weight of any mask, worked out once."""
-
-    def __missing__(self, mask: int) -> float:
-        lowest = mask & -mask
-        weight = self[mask] = self[lowest] + self[mask ^ lowest] if mask else 0.0
-        return weight
+def passages(sentences: dict[int, Needles]) -> Iterator[Needles]:
+    """The terms in each run of three sentences."""
+    for at, needles in sentences.items():
+        yield needles.union(sentences.get(at - 1, ()), sentences.get(at - 2, ()))
 
 
-def locate(terms: Sequence[Term], candidate: Candidate) -> Hit:
-    """Where each term stands in a page."""
-    page = candidate.page
-    find, about, term_cuts, sentences = page.terms.find, page.about, page.term_cuts, len(page.kinds)
-    counts: dict[int, int] = {}
-    masks: dict[int, int] = {}
-    found, about_mask, bit = 0, 0, 1
-    for needle, _, _, needs in terms:
-        if needle in about:
-            about_mask |= bit
-        if found & needs == needs and (at := find(needle)) >= 0:
-            count = 0
-            while at >= 0:
-                sentence = bisect_right(term_cuts, at) % sentences
-                masks[sentence] = masks.get(sentence, 0) | bit
-                count += 1
-                at = find(needle, at + 1)
-            found |= bit
-            counts[bit] = count
-        bit <<= 1
-    return Hit(candidate, counts, masks, about_mask)
+def score_page(query: Query, note: Entry, page: Page) -> Hit:
+    """BM25 over the body, plus what the note is about, plus its best passage. 0 if no term admits it."""
+    counts = {needle: count for needle in query.weights if (count := page.tokens.count(needle))}
+    about = set(filter(page.about.__contains__, query.weights))
+    sentences = locate(counts, page)
+    damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * len(page.tokens) / USUAL_PAGE_CHARS)
+    score = (SATURATION + 1) * sum(
+        query.weights[needle] * count / (count + damping) for needle, count in counts.items()
+    )
+    score += ABOUT_WEIGHT * query.weigh(about)
+    score += PASSAGE_WEIGHT * max(map(query.weigh, passages(sentences)), default=0)
+    if note.core:
+        score *= CORE_BOOST
+    held = about.union(counts)
+    return Hit(
+        note, page, score if held & query.admitting else 0, about, sentences, len(held.intersection(query.quoted))
+    )
 
 
-def term_weights(query: Query, sample: Sequence[Hit]) -> MaskWeights:
-    """The weight of each term, then of each hint."""
-    weights, found = [term.weight for term in query.terms], [sum(hit.counts) | hit.about_mask for hit in sample]
-    budget, stop_words = STOP_BUDGET * sum(weights) / max(1, len(weights)), []
-    for place, hint in enumerate(query.hints, len(weights)):
-        count = sum([mask >> place & 1 for mask in found])
-        weights.append(hint.weight * rarity(count, PHRASE_SAMPLE if hint.needs else len(sample)) if count else 0.0)
-        if not hint.needs:
-            stop_words.append(place)
-    if (spent := sum(weights[place] for place in stop_words)) > budget:
-        for place in stop_words:
-            weights[place] *= budget / spent
-    return MaskWeights({1 << place: weight for place, weight in enumerate(weights)})
-
-
-class Scorer:
-    """Scores pages for one query. `hits` are the candidates that it was made with."""
-
-    def __init__(self, query: Query, candidates: Sequence[Candidate]) -> None:
-        self.query, self.terms = query, query.terms + query.hints
-        located = [locate(self.terms, candidate) for candidate in candidates]
-        self.weights = term_weights(query, located[: DEFAULT_RESULTS + SPARE_CANDIDATES])
-        self.own_terms = (1 << len(query.terms)) - 1
-        self.words = sum(1 << place for place, term in enumerate(self.terms) if not term.needs)
-        self.admitting = sum(1 << place for place, term in enumerate(query.terms) if term.admits)
-        self.hits = list(map(self.weigh, located))
-
-    def score(self, candidate: Candidate) -> Hit:
-        return self.weigh(locate(self.terms, candidate))
-
-    def weigh(self, hit: Hit) -> Hit:
-        """BM25 over the body, plus what the note is about, plus its best sentence and passage."""
-        candidate, counts, masks, about_mask = hit[:4]
-        weights, found = self.weights, (sum(counts) | about_mask) & self.words
-        if not found & self.admitting:
-            return hit
-        damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * len(candidate.page.text) / USUAL_NOTE_CHARS)
-        score = (SATURATION + 1) * sum([weights[bit] * count / (count + damping) for bit, count in counts.items()])
-        score += ABOUT_WEIGHT * weights[about_mask] + self.closeness(candidate.page, masks)
-        score *= 1 - COVERAGE_WEIGHT * (1 - weights[found] / weights[self.words])
-        score *= (CORE_BOOST if candidate.core else 1) * (INDEX_FILE_PENALTY if candidate.is_index else 1)
-        if self.query.typed:
-            text = f"{candidate.path} {candidate.description} {candidate.page.text} ".lower()
-            score *= TYPED_FORM_BOOST if all(holds_word(text, word) for word in self.query.typed) else 1
-        return Hit(candidate, counts, masks, about_mask, score)
-
-    def closeness(self, page: Page, masks: dict[int, int]) -> float:
-        if not masks:
-            return 0.0
-        weigh, get, last = self.weights.__getitem__, masks.get, page.kinds.rfind
-        passages = [mask | get(at - 1, 0) | get(at - 2, 0) for at, mask in masks.items()]
-        if HEADING in page.kinds:
-            passages = [mask | get(last(HEADING, 0, at), 0) for at, mask in zip(masks, passages)]
-        return SENTENCE_WEIGHT * max(map(weigh, masks.values())) + PASSAGE_WEIGHT * max(map(weigh, passages))
-
-    def links(self, hit: Hit) -> dict[str, float]:
-        """Where a hit links to, each with how well the sentence around the link fits the query, from 0 to 1."""
-        page = hit.candidate.page
-        links = dict.fromkeys(link_targets(page.text), 0.0)
-        best = max(map(self.weights.__getitem__, hit.masks.values()), default=0)
-        if links and best:
-            for sentence, mask in hit.masks.items():
-                for target in link_targets(span_text(page, sentence, sentence + 1)):
-                    links[target] = max(links.get(target, 0), self.weights[mask] / best)
-        return links
-
-    def doubt(self, hit: Hit) -> float:
-        """The share of the query that the hit's best sentence and its description lack."""
-        held = max(self.weights[(mask | hit.about_mask) & self.own_terms] for mask in (0, *hit.masks.values()))
-        return 1 - held / self.weights[self.own_terms]
-
-    def quotes_held(self, hit: Hit) -> int:
-        page = hit.candidate.page
-        return sum([needle in page.terms or needle in page.about for needle in self.query.quoted])
-
-    def order(self, hits: Iterable[Hit]) -> list[Hit]:
-        """One hit a file, best first. Quoted phrases come before score, and the path settles ties."""
-        best: dict[str, Hit] = {}
-        for hit in sorted(hits, key=lambda hit: (-self.quotes_held(hit), -hit.score, hit.candidate.path)):
-            best.setdefault(hit.candidate.path, hit)
-        return list(best.values())
+def in_order(hits: Iterable[Hit]) -> list[Hit]:
+    """Quoted phrases come before score, and the path settles ties."""
+    return sorted(hits, key=lambda hit: (-hit.quotes, -round(hit.score, 9), hit.note.path))
 
 
 def favour_recent(hits: list[Hit]) -> list[Hit]:
-    days = sorted({hit.candidate.day for hit in hits} - {""})
-    if len(days) < 2:
-        return hits
-    boosts = {day: RECENCY_BOOST ** (place / (len(days) - 1)) for place, day in enumerate(days)}
-    return [Hit(*hit[:4], hit.score * boosts.get(hit.candidate.day, 1)) for hit in hits]
+    days = sorted({hit.note.day for hit in hits} - {""})
+    return (
+        [hit._replace(score=hit.score * RECENCY_BOOST ** (bisect_left(days, hit.note.day) / len(days))) for hit in hits]
+        if days
+        else hits
+    )
 
 
-def follow_link(source: Hit, target: Hit, fit: float) -> Hit:
-    """A note's links lead to related notes; an index file's fitting line is itself a description of its target."""
-    if source.candidate.is_index:
-        return target._replace(score=max(target.score, fit * source.score * INDEX_TARGET_MARGIN))
-    return target._replace(score=target.score + (LINK_PULL + LINK_FIT_PULL * fit) * max(0, source.score - target.score))
+def follow_links(tables: Tables, query: Query, hits: list[Hit], admitted: Admitted) -> list[Hit]:
+    """The notes that the best hit links to are related to it. Those that match at all move toward it."""
+    best = hits[0]
+    fitting = sorted(best.sentences, key=lambda at: -query.weigh(best.sentences[at]))
+    targets = dict.fromkeys(link_targets("\n".join([*map(best.page.sentence, fitting), best.page.text])))
+    linked = {tables.linked(best.note.path, target) for target in islice(targets, MAX_LINKS_FOLLOWED)}
+    for note_id in linked.difference(hit.note.id for hit in hits):
+        if note_id and (admitted is None or note_id in admitted):
+            hits = [*hits, score_page(query, *tables.load(tables.pages_of(note_id)[0]))]
+    return in_order(
+        hit._replace(score=hit.score + LINK_PULL * max(0, best.score - hit.score)) if hit.note.id in linked else hit
+        for hit in hits
+        if hit.score
+    )
 
 
-def fuse(keyword: list[Hit], vector: list[Hit], doubt: float) -> list[Hit]:
+def proposals(tables: Tables, query: Query, admitted: Admitted) -> Iterator[int]:
+    """Pages to score, from FTS5's strictest query first. Sorting all matches is slower, and seldom needed."""
+    matches = [fts_any(query.quoted, " AND "), fts_any(query.quoted), fts_any(sorted(query.admitting))]
+    seen = set()
+    for match in filter(None, dict.fromkeys(matches)):
+        for limit in (POOL, -1):
+            rows = tables.propose(match, limit, admitted)
+            for _, page_id in rows:
+                if page_id not in seen:
+                    seen.add(page_id)
+                    yield page_id
+            if len(rows) < POOL:
+                break
+
+
+def keyword_pools(tables: Tables, query: Query, admitted: Admitted) -> Iterator[list[Hit]]:
+    pages = proposals(tables, query, admitted)
+    is_first = True
+    while hits := [score_page(query, *tables.load(page_id)) for page_id in islice(pages, POOL)]:
+        hits = in_order(favour_recent(hits))
+        yield follow_links(tables, query, hits, admitted) if is_first else hits
+        is_first = False
+
+
+def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     """Keyword scores keep their margins, so vectors count for little against a sure winner."""
-    best, weight = max((hit.score for hit in keyword), default=1.0), VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt
-    fused = {hit.candidate.path: hit._replace(score=hit.score / best) for hit in keyword}
+    fused = {}
+    doubt = 1.0
+    if keyword:
+        best = keyword[0]
+        held = max(
+            query.weigh((needles | best.about) & query.admitting) for needles in (set(), *best.sentences.values())
+        )
+        doubt -= held / query.weigh(query.admitting)
+        fused = {hit.note.id: hit._replace(score=hit.score / best.score) for hit in reversed(keyword)}
     for rank, hit in enumerate(vector):
-        bonus = weight * VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)
-        known = fused.get(hit.candidate.path)
-        fused[hit.candidate.path] = known._replace(score=known.score + bonus) if known else hit._replace(score=bonus)
-    return list(fused.values())
+        bonus = (VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt) * VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)
+        known = fused.get(hit.note.id, hit._replace(score=0))
+        fused[hit.note.id] = known._replace(score=known.score + bonus)
+    return in_order(fused.values())
 
 
-# ==== 16. Snippets (pure) =============================================================================================
+def best_files(hits: Iterable[Hit], limit: int) -> list[list[Hit]]:
+    """The hits of the first so many files. Scores never rise, although each pool has its own order."""
+    files: dict[str, list[Hit]] = {}
+    for hit in hits:
+        if len(files) < limit or hit.note.path in files:
+            files.setdefault(hit.note.path, []).append(hit)
+        else:
+            break
+    return list(files.values())
+
+
+# ---- Snippets ----
 
 GAP = "\n…\n"
 CUT_MARK = "[… cut]"
-LINK_LINE = r"[-*] \[(?:\[|[^\]\n]{1,200}\]\()"
 
 
-def carries(page: Page, sentence: int) -> tuple[float, float]:
-    """How much worth passes from the sentence before this one to it, and back."""
-    if (kind := page.kinds[sentence]) != PROSE:
-        return (BOUND_CARRY, BOUND_CARRY) if kind == CODE else (0.0, 0.0)
-    before, previous = page.kinds[sentence - 1], span_text(page, sentence - 1, sentence)
-    last = previous.rstrip()[-1:]
-    if last == ":":
-        return BOUND_CARRY, BOUND_CARRY
-    if before == HEADING or last == "?":
-        return BOUND_CARRY, PARAGRAPH_CARRY
-    if before == CODE or previous[-2:] == "\n\n":
-        return PARAGRAPH_CARRY, PARAGRAPH_CARRY
-    return FORWARD_CARRY, BACKWARD_CARRY
+def carry(page: Page, sentence: int) -> float:
+    """How much worth passes between a sentence and the one before it."""
+    if page.kinds[sentence] == HEADING:
+        return 0
+    before = page.sentence(sentence - 1)
+    introduces = page.kinds[sentence - 1] == HEADING or before.rstrip().endswith((":", "?"))
+    return CLOSE_CARRY if introduces or page.kinds[sentence] == CODE or not before.endswith("\n\n") else LOOSE_CARRY
 
 
-def sentence_worths(hit: Hit, scorer: Scorer) -> dict[int, float]:
-    """QMD's passage, else the sentences that match, else the start of the note."""
-    page, weights, own_terms = hit.candidate.page, scorer.weights, scorer.own_terms
-    if hit.passage or not sum(hit.counts) & own_terms:
-        return dict.fromkeys(hit.passage or [0], 1.0)
-    boost = OPENING_BOOST * OPENING_SENTENCES * weights[hit.about_mask & own_terms] / weights[own_terms]
-    local = MaskWeights({bit: weights[bit] / count**REPEAT_POWER for bit, count in hit.counts.items()})
-    is_link_line = regex(LINK_LINE).match
-    return {
-        at: local[mask]
-        * (1 + boost / (OPENING_SENTENCES + at))
-        * (LINK_LINE_WEIGHT if is_link_line(page.text, page.cuts[at]) else 1)
-        for at, mask in hit.masks.items()
-        if mask & own_terms
+def sentence_worths(query: Query, hit: Hit) -> dict[int, float]:
+    """QMD's passage, else the sentences that match, else the start of the body."""
+    start = hit.page.start
+    boost = OPENING_BOOST * OPENING_SENTENCES * query.weigh(hit.about) / (query.weigh(query.weights) or 1)
+    worths = {
+        at: query.weigh(needles) * (1 + boost / (OPENING_SENTENCES + at - start))
+        for at, needles in hit.sentences.items()
+        if at >= start
     }
+    return dict.fromkeys(hit.passage, 1.0) or worths or {start: 1.0}
 
 
-def choose_sentences(page: Page, worths: dict[int, float]) -> list[int]:
+def choose_sentences(page: Page, worths: dict[int, float], room: int) -> set[int]:
     """Take the best sentence, offer its neighbours a share of its worth, and repeat until two do not fit."""
-    offers = sorted([(-worth, at) for at, worth in worths.items()])  # a heap, most worth first
+    offers = sorted((-worth, at) for at, worth in worths.items())  # a heap, most worth first
     chosen: set[int] = set()
-    cuts, gap, last, misses = page.cuts, len(GAP), len(page.kinds) - 1, 0
-    room = SNIPPET_CHARS + gap
+    misses = 0
     while offers and misses < 2:
         offer, at = heappop(offers)
         if at in chosen:
             continue
-        joins_before, joins_after = at - 1 in chosen, at + 1 in chosen
-        size = cuts[at + 1] - cuts[at] + gap * (1 - joins_before - joins_after)
-        if size > room:
+        size = len(page.sentence(at)) + len(GAP) * (1 - len(chosen & {at - 1, at + 1}))
+        if chosen and size > room + len(GAP):
             misses += 1
             continue
         chosen.add(at)
         room -= size
-        if at < last and not joins_after:
-            heappush(offers, (offer * carries(page, at + 1)[0] - OWN_WORTH_SHARE * worths.get(at + 1, 0), at + 1))
-        if at and not joins_before:
-            heappush(offers, (offer * carries(page, at)[1] - OWN_WORTH_SHARE * worths.get(at - 1, 0), at - 1))
-    return sorted(chosen)
+        for other in (at - 1, at + 1):
+            if page.start <= other < len(page.kinds):
+                heappush(offers, (offer * carry(page, max(at, other)) - OWN_WORTH_SHARE * worths.get(other, 0), other))
+    return chosen
 
 
-def snippet_of(page: Page, worths: dict[int, float]) -> str:
-    if len(page.text) <= SNIPPET_CHARS:
-        return page.text.strip("\n").rstrip()
-    spans: list[list[int]] = []
-    for sentence in choose_sentences(page, worths):
-        if spans and spans[-1][1] == sentence:
-            spans[-1][1] += 1
-        else:
-            spans.append([sentence, sentence + 1])
-    return GAP.join(filter(None, (span_text(page, start, stop).strip("\n").rstrip() for start, stop in spans)))
+def text_of(page: Page, sentences: Iterable[int]) -> str:
+    """With a mark where text between them is left out."""
+    runs = groupby(enumerate(sorted(sentences)), lambda pair: pair[1] - pair[0])
+    pieces = ("".join(page.sentence(at) for _, at in run).strip("\n").rstrip() for _, run in runs)
+    return GAP.join(filter(None, pieces))
 
 
-def body_around(candidate: Candidate, sentence: int) -> tuple[str, bool]:
-    """The whole body or, past FULL_CHARS, the part around a sentence; and whether it was cut."""
-    page, room = candidate.page, FULL_CHARS - 2 * len(CUT_MARK + "\n")
-    later_page = candidate.page_number > 0
-    if len(page.text.strip("\n")) <= FULL_CHARS and not later_page:
-        return page.text.strip("\n"), False
-    begin = max(0, min(page.cuts[sentence] - room // 3, len(page.text) - room))
-    start = bisect_right(page.cuts, begin - 1)
-    stop = bisect_right(page.cuts, page.cuts[start] + room) - 1
-    lead = CUT_MARK + "\n" if start or later_page else ""
-    tail = "\n" + CUT_MARK if stop < len(page.kinds) or len(page.text) >= PAGE_CHARS else ""
-    return lead + span_text(page, start, stop).strip("\n") + tail, True
+def body_around(page: Page, sentence: int, room: int) -> str:
+    """The part of the body around a sentence, marked where it is cut."""
+    room -= 2 * len(CUT_MARK + "\n")
+    begin = min(page.cuts[sentence] - room // 3, len(page.text) - room)
+    start = min(sentence, max(page.start, bisect_left(page.cuts, begin)))
+    stop = max(sentence + 1, bisect_right(page.cuts, page.cuts[start] + room) - 1)
+    lead = [CUT_MARK] if start > page.start or page.number else []
+    tail = [CUT_MARK] if stop < len(page.kinds) or not page.is_last else []
+    return "\n".join([*lead, page.span(start, stop).strip("\n"), *tail])
 
 
-def describe_hit(hit: Hit, scorer: Scorer, full: bool) -> Json:
-    """One result of the report."""
-    candidate, page = hit.candidate, hit.candidate.page
-    worths = sentence_worths(hit, scorer)
-    best = min(worths, key=lambda sentence: (-worths[sentence], sentence))
-    snippet, is_cut = body_around(candidate, best) if full else (snippet_of(page, worths), False)
-    result = {
-        "path": candidate.path,
-        "line": line_of(page, best) if page.kinds else 1,
-        "score": round(hit.score, 3),
-        "core": candidate.core,
-        "description": candidate.description,
-        "heading": heading_of(page, hit.passage[-1] if hit.passage else best),
-        "snippet": snippet,
-    }
-    return result | {flag: True for flag, holds in (("cut", is_cut), ("conflict", candidate.conflict)) if holds}
+def describe(query: Query, hit: Hit, room: int, full: bool) -> Result:
+    """A hit with about `room` characters of its text."""
+    note = hit.note
+    page = hit.page
+    worths = sentence_worths(query, hit)
+    best = max(sorted(worths), key=worths.__getitem__)
+    snippet = page.span(page.start, len(page.kinds)).strip("\n").rstrip()
+    is_whole = len(snippet) <= room and page.is_last and not page.number
+    if not is_whole:
+        snippet = body_around(page, best, room) if full else text_of(page, choose_sentences(page, worths, room))
+    heading = heading_of(page, max(hit.passage, default=best))
+    description = (
+        shortened(note.description, max(room, SENTENCE_CHARS) // 3) if room < SNIPPET_CHARS else note.description
+    )
+    result = Result(note.path, line_of(page, best), round(hit.score, 3), note.core, description, heading, snippet)
+    if commit := note.commit:
+        snippet = re.sub(r"\n{3,}", GAP, snippet)
+        result = result._replace(snippet=snippet, heading=heading or note.title)
+        result = result._replace(commit=commit.commit, date=commit.date, subject=commit.subject)
+    return result._replace(cut=full and not is_whole, conflict=bool(note.conflict))
 
 
-# ==== 17. Child processes =============================================================================================
+# ==== 8. Processes and QMD ============================================================================================
+
+# ---- Child processes ----
+
+
+class Command(NamedTuple):
+    argv: list[str]
+    env: Env
+    cwd: str
 
 
 class Finished(NamedTuple):
@@ -2032,25 +2215,49 @@ class Finished(NamedTuple):
     errors: str
 
 
-def timed_out(program: str) -> MemfsError:
-    return MemfsError("timeout", f"{os.path.basename(program)} timed out after {CHILD_SECONDS} seconds.", "Try again.")
+def timed_out(command: Command) -> MemfsError:
+    return MemfsError("timeout", f"{basename(command.argv[0])} timed out after {CHILD_SECONDS} seconds.", "Try again.")
+
+
+def kill(child: Child) -> None:
+    """With its process group, since QMD's launcher has a child of its own."""
+    with suppress(OSError):
+        os.killpg(child.pid, signal.SIGKILL)
+
+
+@contextmanager
+def time_limit(child: Child, command: Command) -> Iterator[None]:
+    """For reading from a program as it runs."""
+    from threading import Timer
+
+    deadline = time.monotonic() + CHILD_SECONDS
+    timer = Timer(CHILD_SECONDS, kill, [child])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if time.monotonic() >= deadline:  # What was read is cut short, whatever became of it.
+            raise timed_out(command)
 
 
 class Children:
-    """The programs running for one memory. Each leads a process group, since QMD's launcher has a child of its own."""
+    """The programs running for one memory."""
 
     def __init__(self) -> None:
-        self.running: set[subprocess.Popen[bytes]] = set()
+        self.running: set[Child] = set()
         self.cancelled = False
 
-    def start(self, argv: Sequence[str], env: Env, cwd: str, errors: int = -1) -> subprocess.Popen[bytes]:
-        """`errors` is a descriptor for its standard error; -1 is a pipe."""
+    def start(self, command: Command, errors: IO[bytes] | None = None) -> Child:
         from subprocess import PIPE, Popen
 
+        argv, env, cwd = command
         try:
-            child = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=errors, env=env, cwd=cwd, start_new_session=True)
+            child = Popen(
+                argv, stdin=PIPE, stdout=PIPE, stderr=errors or PIPE, env=env, cwd=cwd, start_new_session=True
+            )
         except OSError as error:
-            name = os.path.basename(argv[0])
+            name = basename(argv[0])
             raise MemfsError(f"no_{name}", f"Cannot run {name}: {error.strerror}.", f"Put {name} on PATH.") from None
         self.running.add(child)
         if self.cancelled:
@@ -2058,46 +2265,32 @@ class Children:
             raise MemfsError("cancelled", "The call was cancelled.", "Try again.")
         return child
 
-    def run(
-        self, argv: Sequence[str], env: Env, cwd: str, stdin: bytes = b"", busy: Callable[[], bool] = bool
-    ) -> Finished:
+    def run(self, command: Command, stdin: bytes = b"", busy: Callable[[], bool] = bool) -> Finished:
         """Run a program to its end. Past CHILD_SECONDS it is stopped, unless `busy` says that it is getting on."""
         from subprocess import TimeoutExpired
 
-        child = self.start(argv, env, cwd)
+        child = self.start(command)
         try:
             while True:
                 with suppress(TimeoutExpired):
                     output, errors = child.communicate(stdin, CHILD_SECONDS)
-                    return Finished(child.returncode, output, errors.decode("utf-8", "replace"))
+                    return Finished(child.returncode, output, decode(errors))
                 if not busy():
-                    raise timed_out(argv[0])
+                    raise timed_out(command)
         finally:
             self.stop(child)
 
     @contextmanager
-    def stream(self, argv: Sequence[str], env: Env, cwd: str) -> Iterator[subprocess.Popen[bytes]]:
-        """A program to read from as it runs, for at most CHILD_SECONDS."""
-        from threading import Timer
-
-        child, deadline = self.start(argv, env, cwd), time.monotonic() + CHILD_SECONDS
-        (timer := Timer(CHILD_SECONDS, self.kill, [child])).start()
+    def stream(self, command: Command) -> Iterator[Child]:
+        child = self.start(command)
         try:
-            yield child
+            with time_limit(child, command):
+                yield child
         finally:
-            timer.cancel()
             self.stop(child)
-            if time.monotonic() >= deadline:  # What was read is cut short, whatever became of it.
-                raise timed_out(argv[0])
 
-    def kill(self, child: subprocess.Popen[bytes]) -> None:
-        import signal
-
-        with suppress(OSError):
-            os.killpg(child.pid, signal.SIGKILL)
-
-    def stop(self, child: subprocess.Popen[bytes]) -> None:
-        self.kill(child)
+    def stop(self, child: Child) -> None:
+        kill(child)
         self.running.discard(child)
         with suppress(OSError), child:  # Leaving closes its pipes and waits for it.
             pass
@@ -2106,7 +2299,7 @@ class Children:
         """Safe from any thread: whoever waits for a child sees it end."""
         self.cancelled = True
         for child in list(self.running):
-            self.kill(child)
+            kill(child)
 
 
 def changing(measure: Callable[[], object]) -> Callable[[], bool]:
@@ -2120,28 +2313,19 @@ def changing(measure: Callable[[], object]) -> Callable[[], bool]:
     return moved
 
 
-def without(env: Env, *prefixes: str) -> dict[str, str]:
-    return {name: value for name, value in env.items() if not name.startswith(prefixes)}
-
-
 def last_words(errors: str) -> str:
     """The line of a program's standard error that most likely names the cause."""
-    lines = [line.strip() for line in errors.splitlines() if line.strip()] or ["no message"]
+    lines = [line for line in errors.splitlines() if line.strip() and "qmd doctor" not in line]  # QMD's stock advice
     named = (line for line in lines if re.search(r"(?i)(?:error|fatal)[^:(]{0,30}:", line))
-    return next(named, lines[-1])[:300].rstrip(".")
+    return next(named, lines[-1] if lines else "no message").strip()[:300].rstrip(".")
 
 
-def own_command(root: str, action: str) -> str:
-    import shlex
-
-    return shlex.join(["python3", os.path.abspath(__file__), "--memory-dir", root, action])
-
-
-# ==== 18. QMD's model and index =======================================================================================
+# ---- QMD's model and index ----
 
 QMD_DEFAULT_MODEL = "hf:ggml-org/embeddinggemma-300M-GGUF/embeddinggemma-300M-Q8_0.gguf"
 QMD_BATCH = 1_000  # `qmd update` must leave a short call time to embed something.
 QMD_MAX_ORPHANS = 30  # QMD looks at the 60 nearest vectors, live or not, for its 20 hits.
+Say = Callable[[str], None]
 
 
 def find_qmd(env: Env) -> str | None:
@@ -2152,11 +2336,12 @@ def find_qmd(env: Env) -> str | None:
 
 def chosen_model(env: Env) -> str:
     """The user's embedding model, by QMD's own order."""
-    folder = env.get("QMD_CONFIG_DIR") or os.path.join(home_path(env, "XDG_CONFIG_HOME", ".config"), "qmd")
-    lines = read_file(os.path.join(folder, "index.yml")).decode("utf-8-sig", "replace").splitlines()
-    configured = (parse_fields([line for line in lines if line != "---"]) or {}).get("models.embed", [""])[0]
+    folder = env.get("QMD_CONFIG_DIR") or join(home_path(env, "XDG_CONFIG_HOME", ".config"), "qmd")
+    config = read_file(folder, "index.yml").removeprefix("\ufeff")
+    fields = parse_fields([line for line in config.splitlines() if line != "---"]) or {}
+    configured = fields.get("models.embed", [""])[0]
     with suppress(ValueError, LookupError, TypeError):
-        configured = str(json.loads("\n".join(lines))["models"]["embed"])
+        configured = str(json.loads(config)["models"]["embed"])
     return configured or env.get("QMD_EMBED_MODEL") or QMD_DEFAULT_MODEL
 
 
@@ -2166,73 +2351,78 @@ def is_remote(model: str) -> bool:
 
 def model_files(env: Env, model: str, suffix: str = "") -> list[str]:
     """Where the model is on disk. Downloads are named like hf_OWNER_FILE.gguf, or hf_OWNER_REPO.TAG.gguf."""
-    import glob
+    from glob import escape, glob
 
     if not is_remote(model):
-        return glob.glob(glob.escape(os.path.abspath(os.path.expanduser(model))) + suffix)
-    *folders, name = map(glob.escape, re.split("[?#]", model.removeprefix("hf:"))[0].split("/"))
+        return glob(escape(abspath(expanduser(model))) + suffix)
+    *folders, name = map(escape, re.split("[?#]", model.removeprefix("hf:"))[0].split("/"))
     if not name.endswith(".gguf"):
         repository, _, tag = name.partition(":")
         name = f"{re.sub('(?i)-gguf$', '', repository)}.{tag.upper()}*gguf"
     owner = f"hf_{folders[0]}_" if model.startswith("hf:") and folders else ""
-    models = os.path.join(home_path(env, "XDG_CACHE_HOME", ".cache"), "qmd", "models")
-    return sorted(glob.glob(os.path.join(glob.escape(models), f"{owner}*{name}{suffix}")))
+    models = join(home_path(env, "XDG_CACHE_HOME", ".cache"), "qmd", "models")
+    return sorted(glob(join(escape(models), f"{owner}*{name}{suffix}")))
 
 
 class QmdStore:
     """A QMD index of our own, in one folder, and the `qmd` command pointed at it."""
 
-    def __init__(self, root: str, folder: str, env: Env, children: Children) -> None:
-        self.root, self.folder, self.env, self.children = root, folder, env, children
-        self.documents, self.database = os.path.join(folder, "passages"), os.path.join(folder, "index.sqlite")
+    def __init__(self, root: str, cache: str, env: Env, children: Children) -> None:
+        self.root = root
+        self.env = env
+        self.children = children
+        self.folder = cache and join(cache, "qmd")
+        self.documents = cache and join(self.folder, "passages")
+        self.database = cache and join(self.folder, "index.sqlite")
 
     def program(self) -> str:
         if program := find_qmd(self.env):
-            return os.path.abspath(program)
+            return abspath(program)
         raise MemfsError("no_qmd", "QMD is not on PATH.", "Run: npm install -g @tobilu/qmd")
 
-    def command(self, *arguments: str) -> tuple[list[str], Env, str]:
+    def command(self, *arguments: str) -> Command:
         # Its native modules need the Node that installed it, which lies beside it. Under CI it refuses vector queries.
-        program, env = self.program(), without(self.env, "BUN_INSTALL")
-        env.pop("CI", None)
-        path = os.path.dirname(program) + os.pathsep + env.get("PATH", "")
-        env |= {"PATH": path, "QMD_CONFIG_DIR": self.folder, "INDEX_PATH": self.database, "NO_COLOR": "1"}
-        return [program, *arguments, "--index", "index"], env, self.folder
+        program = self.program()
+        env = {name: value for name, value in self.env.items() if name not in ("CI", "BUN_INSTALL")}
+        path = dirname(program) + os.pathsep + env.get("PATH", "")
+        env.update(PATH=path, QMD_CONFIG_DIR=self.folder, INDEX_PATH=self.database, NO_COLOR="1")
+        return Command([program, *arguments, "--index", "index"], env, self.folder)
+
+    def setup_command(self) -> str:
+        import shlex
+
+        return shlex.join(["python3", abspath(__file__), "--memory-dir", self.root, "--qmd-setup"])
 
     def failure(self, what: str, errors: str) -> MemfsError:
-        fix = own_command(self.root, "--qmd-setup")
+        fix = self.setup_command()
         if re.search("NODE_MODULE_VERSION|ERR_DLOPEN_FAILED|bindings file", errors):
-            what, fix = "has a native module built for another Node", "npm rebuild -g @tobilu/qmd"
+            what = "has a native module built for another Node"
+            fix = "npm rebuild -g @tobilu/qmd"
         elif re.search("SQLITE_CORRUPT|SQLITE_NOTADB|malformed", errors):
-            self.clear()
-        cause = last_words("\n".join(line for line in errors.splitlines() if "qmd doctor" not in line))  # stock advice
-        return MemfsError("qmd_failed", f"QMD {what} ({cause}).", f"Run: {fix}")
+            remove_folder(self.folder)
+        return MemfsError("qmd_failed", f"QMD {what} ({last_words(errors)}).", f"Run: {fix}")
 
     def run(self, action: str, busy: Callable[[], bool] = bool) -> Finished:
         try:
-            finished = self.children.run(*self.command(action), busy=busy)
+            finished = self.children.run(self.command(action), busy=busy)
         except MemfsError as error:
             raise self.failure(f"did not finish `qmd {action}`", error.cause) from None
         if finished.status:
             raise self.failure(f"failed in `qmd {action}`", finished.errors)
         return finished
 
-    def clear(self) -> None:
-        import shutil
-
-        shutil.rmtree(self.folder, ignore_errors=True)
-
     def configure(self, model: str) -> None:
         """Models given as local paths are never downloaded, so the two that we do not use point at nothing."""
-        absent, file = os.path.join(self.folder, "unused.gguf"), os.path.join(self.folder, "index.yml")
+        make_private_dir(self.folder)
+        absent = join(self.folder, "unused.gguf")
         collections = {"memory": {"path": self.documents, "pattern": "*.md"}}
-        config = {"collections": collections, "models": {"embed": model, "generate": absent, "rerank": absent}}
-        text = encode(json.dumps(config, ensure_ascii=False))
-        if read_file(file) not in (text, b""):
-            self.clear()  # Another model's vectors are of no use.
+        models = {"embed": model, "generate": absent, "rerank": absent}
+        config = json.dumps({"collections": collections, "models": models}, ensure_ascii=False)
+        if read_file(self.folder, "index.yml") not in (config, ""):
+            remove_folder(self.folder)  # Another model's vectors are of no use.
         make_private_dir(self.documents)
-        if not read_file(file):
-            write_file(file, text)
+        if not read_file(self.folder, "index.yml"):
+            write_file(join(self.folder, "index.yml"), config)
         os.close(os.open(self.database, os.O_CREAT | os.O_RDWR, 0o600))  # SQLite gives its side files the same mode.
 
     def read(self, sql: str) -> list[Any]:
@@ -2252,18 +2442,18 @@ class QmdStore:
         """Each document that QMD has, and whether it has its vector."""
         return dict(self.read("SELECT path, hash IN (SELECT hash FROM content_vectors) FROM documents WHERE active"))
 
-    def embed(self, wanted: Mapping[str, bytes]) -> bool:
+    def embed(self, wanted: Mapping[str, str]) -> bool:
         """Take one step toward holding just `wanted`; False when there was none to take."""
         known = self.known()
-        pending = [name for name in wanted if not known.get(name)][:QMD_BATCH]
-        kept = {name for name in wanted if known.get(name)}.union(pending)
+        pending = list(filterfalse(known.get, wanted))[:QMD_BATCH]
+        kept = {*filter(known.get, wanted), *pending}
         if not pending and kept == set(known):
             return False
         staged = set(os.listdir(self.documents))
         for name in staged - kept:
-            os.remove(os.path.join(self.documents, name))
-        for name in kept - staged | staged.intersection(pending):
-            write_file(os.path.join(self.documents, name), wanted[name])
+            os.remove(join(self.documents, name))
+        for name in (kept - staged).union(pending):
+            write_file(join(self.documents, name), wanted[name])
         finished = self.run("update")
         orphans = self.read("SELECT 1 FROM content_vectors WHERE hash NOT IN (SELECT hash FROM documents WHERE active)")
         if len(orphans) > QMD_MAX_ORPHANS:
@@ -2275,128 +2465,136 @@ class QmdStore:
             raise self.failure("embedded nothing", finished.errors or decode(finished.output))
         return True
 
+    def download(self, model: str, say: Say) -> None:
+        """Have QMD embed one document with the model. `qmd pull` would drop a partial download, and fetch more."""
+        from threading import Event, Thread
 
-def download_model(store: QmdStore, model: str, say: Callable[[str], None]) -> None:
-    """Have QMD embed one document with the remote model. `qmd pull` would drop a partial download, and fetch more."""
-    import threading
+        def downloaded() -> int:
+            with suppress(OSError):
+                return sum(os.stat(file).st_blocks * 512 for file in model_files(self.env, model, ".ipull"))
+            return 0
 
-    def downloaded() -> int:
-        with suppress(OSError):
-            return sum(os.stat(file).st_blocks * 512 for file in model_files(store.env, model, ".ipull"))
-        return 0
+        def report() -> None:
+            while not done.wait(2):
+                say(f"Downloaded {downloaded() // 10**6:,} MB")
 
-    def report() -> None:
-        while not done.wait(2):
-            say(f"Downloaded {downloaded() // 10**6:,} MB")
+        size = "about 330 MB" if model == QMD_DEFAULT_MODEL else "size unknown; such models are 30 MB to several GB"
+        say(f"Downloading QMD's embedding model {model} ({size}). Ctrl-C stops it; the same command resumes.")
+        self.configure(model)
+        write_file(join(self.documents, "0.md"), "memory\n")
+        done = Event()
+        Thread(target=report, daemon=True).start()
+        try:
+            self.run("update")
+            finished = self.run("embed", busy=changing(downloaded))
+            if not model_files(self.env, model):
+                raise self.failure("did not download the model", finished.errors)
+        finally:
+            done.set()
 
-    size = "about 330 MB" if model == QMD_DEFAULT_MODEL else "size unknown; such models are 30 MB to several GB"
-    say(f"Downloading QMD's embedding model {model} ({size}). Ctrl-C stops it; the same command resumes.")
-    store.configure(model)
-    write_file(os.path.join(store.documents, "0.md"), b"memory\n")
-    done = threading.Event()
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        store.run("update")
-        finished = store.run("embed", busy=changing(downloaded))
-        if not model_files(store.env, model):
-            raise store.failure("did not download the model", finished.errors)
-    finally:
-        done.set()
-
-
-def qmd_version(store: QmdStore) -> str:
-    """Its package says so 300 ms sooner than `qmd --version`, which only a version manager's wrapper needs."""
-    package = os.path.join(os.path.dirname(os.path.realpath(store.program())), "..", "package.json")
-    with suppress(ValueError, LookupError, TypeError):
-        if (manifest := json.loads(read_file(package)))["name"] == "@tobilu/qmd":
-            return str(manifest["version"])
-    argv, env, _ = store.command("--version")
-    finished = store.children.run(argv, env, store.root)
-    if finished.status:
-        raise store.failure("does not start", finished.errors)
-    return last_words(decode(finished.output)).removeprefix("qmd ")
+    def version(self) -> str:
+        """Its package says so 300 ms sooner than `qmd --version`, which only a version manager's wrapper needs."""
+        with suppress(ValueError, LookupError, TypeError):
+            manifest = json.loads(read_file(dirname(realpath(self.program())), "..", "package.json"))
+            if manifest["name"] == "@tobilu/qmd":
+                return str(manifest["version"])
+        finished = self.children.run(self.command("--version")._replace(cwd=self.root))
+        if finished.status:
+            raise self.failure("does not start", finished.errors)
+        return last_words(decode(finished.output)).removeprefix("qmd ")
 
 
-# ==== 19. Vector search ===============================================================================================
+# ---- Vector search ----
 
 QMD_MAX_HITS = 20
 QMD_FEW_PENDING = 64  # A call waits for so many passages, but not for a backlog that an earlier one began.
+EMBED_WAIT_SECONDS = 7
 
 
 class Passage(NamedTuple):
     page: int  # its number within the note
     sentences: range
-    document: bytes
+    document: str
 
 
-def passages_of(candidate: Candidate) -> Iterator[tuple[str, Passage]]:
+def cut_passages(page: Page) -> Iterator[range]:
+    """Runs of sentences that fit a snippet. They end with a section or paragraph, so an edit changes few of them."""
+    start = page.start
+    has_text = False
+    for stop in range(start + 1, len(page.kinds)):
+        last = page.sentence(stop - 1)
+        has_text |= page.kinds[stop - 1] != HEADING and not last.isspace()
+        ends_section = page.kinds[stop] == HEADING and has_text
+        ends_paragraph = last.endswith("\n\n") and len(page.span(start, stop)) > SNIPPET_CHARS * 2 // 3
+        if ends_section or ends_paragraph or len(page.span(start, stop + 1)) > SNIPPET_CHARS:
+            yield range(start, stop)
+            start = stop
+            has_text = False
+    yield range(start, len(page.kinds))
+
+
+def passages_of(tables: Tables, note_id: int) -> Iterator[tuple[str, Passage]]:
     """Named by their content: an unchanged passage keeps its vector, and no QMD version rewrites such a name."""
     import hashlib
 
-    page = candidate.page
-    about = candidate.description[:SENTENCE_CHARS] or re.sub("[-_]", " ", decode(link_name(candidate.path)))
-    for sentences in cut_passages(page):
-        text = span_text(page, sentences.start, sentences.stop).strip()
-        if text or not page.text.strip():
-            title = " ".join(f"{about} {heading_of(page, sentences.stop - 1)}".split())
-            document = f"# {title}\n{text}\n".encode("utf-8", "replace")
-            name = hashlib.sha256(document).hexdigest()[:24] + ".md"
-            yield name, Passage(candidate.page_number, sentences, document)
+    for note, page in map(tables.load, tables.pages_of(note_id)):
+        about = note.description[:SENTENCE_CHARS] or re.sub("[-_]", " ", decode(link_name(note.path)))
+        for sentences in cut_passages(page):
+            text = page.span(sentences.start, sentences.stop).strip()
+            if text or sentences == range(page.start, len(page.kinds)):
+                document = f"# {one_line(about + ' ' + heading_of(page, sentences.stop - 1))}\n{text}\n"
+                yield (
+                    hashlib.sha256(encode(document)).hexdigest()[:24] + ".md",
+                    Passage(page.number, sentences, document),
+                )
 
 
 class QmdServer:
     """A `qmd mcp` child. It keeps the model loaded, which makes each query after the first quick."""
 
     def __init__(self, store: QmdStore) -> None:
-        self.store, self.database = store, os.stat(store.database)
-        self.log = os.path.join(store.folder, "errors.log")
-        with open(os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600), "wb") as log:
-            self.child = store.children.start(*store.command("mcp"), errors=log.fileno())
-        self.unread, self.last_id = b"", 0
+        self.store = store
+        self.database = os.stat(store.database)
+        self.command = store.command("mcp")
+        self.last_id = 0
+        self.log = join(store.folder, "errors.log")
+        write_file(self.log, "")
+        with open(self.log, "ab") as log:
+            self.child = store.children.start(self.command, log)
 
     def is_current(self) -> bool:
         return self.child.poll() is None and os.path.samestat(self.database, os.stat(self.store.database))
 
     def failure(self, what: str, errors: str = "") -> MemfsError:
-        return self.store.failure(what, errors + "\n" + decode(read_file(self.log)[-20_000:]))
+        return self.store.failure(what, errors + "\n" + read_file(self.log)[-20_000:])
 
-    def send(self, message: Json) -> None:
+    def send(self, **message: object) -> None:
         assert self.child.stdin
         with suppress(BrokenPipeError):  # The reader reports that, with the cause.
             os.write(self.child.stdin.fileno(), json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
 
-    def ask(self, method: str, params: Json, deadline: float) -> Any:
-        import select
-
-        assert self.child.stdout
+    def ask(self, method: str, **params: object) -> Any:
         self.last_id += 1
-        self.send({"id": self.last_id, "method": method, "params": params})
-        while True:
-            while b"\n" not in self.unread:
-                if not select.select([self.child.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-                    raise self.failure(f"timed out after {CHILD_SECONDS} seconds")
-                if not (data := os.read(self.child.stdout.fileno(), 2**16)):
-                    raise self.failure("stopped")
-                self.unread += data
-            line, _, self.unread = self.unread.partition(b"\n")
-            if (reply := json.loads(line)).get("id") == self.last_id:
-                return reply["result"]
+        self.send(id=self.last_id, method=method, params=params)
+        with time_limit(self.child, self.command):
+            for reply in map(json.loads, self.child.stdout or ()):
+                if reply.get("id") == self.last_id:
+                    return reply["result"]
+        raise self.failure("stopped")
 
     def nearest(self, text: str) -> list[str]:
         """Names of the documents nearest to `text`."""
-        deadline = time.monotonic() + CHILD_SECONDS
         try:
             if not self.last_id:
-                hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": IDENTITY}
-                self.ask("initialize", hello, deadline)
-                self.send({"method": "notifications/initialized"})
+                self.ask("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=IDENTITY)
+                self.send(method="notifications/initialized")
             # Given a collection, even by default, QMD fetches its vectors one by one, which is many times slower.
             searches = [{"type": "vec", "query": text}]
             arguments = {"searches": searches, "collections": [], "limit": QMD_MAX_HITS, "rerank": False}
-            result = self.ask("tools/call", {"name": "query", "arguments": arguments}, deadline)
+            result = self.ask("tools/call", name="query", arguments=arguments)
             if result.get("isError"):
                 raise self.failure("refused the query", result["content"][0]["text"])
-            names = [hit["file"].rpartition("/")[2] for hit in result["structuredContent"]["results"]]
+            names = [basename(hit["file"]) for hit in result["structuredContent"]["results"]]
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self.failure("gave unreadable output") from None
         if not names:  # Some vector is always nearest, so this is how QMD fails when its model does not load.
@@ -2410,26 +2608,23 @@ class Qmd:
     def __init__(self, store: QmdStore) -> None:
         self.store = store
         self.server: QmdServer | None = None
-        self.worker: threading.Thread | None = None
-        self.worker_error: MemfsError | None = None
-        self.cut: dict[tuple[bytes, str], dict[str, Passage]] = {}  # by a note's path and digest
-        self.wanted: dict[str, bytes] = {}
+        self.worker: Thread | None = None
+        self.worker_error: Exception | None = None
+        self.passages: dict[tuple[bytes, str], dict[str, Passage]] = {}  # by a note's path and digest, then by name
+        self.wanted: dict[str, str] = {}
 
-    def survey(self, tables: Tables) -> dict[int, dict[str, Passage]]:
+    def survey(self, mirror: Mirror) -> dict[int, dict[str, Passage]]:
         """The passages of every note as it is now, by note id."""
-        rows = tables.db.execute("SELECT path, digest, id FROM notes WHERE NOT skipped ORDER BY path")
-        notes = {(path, digest): note_id for path, digest, note_id in rows if is_note_name(decode(path))}
-        if notes.keys() != self.cut.keys():
-            self.cut = {
-                key: self.cut.get(key) or dict(pair for page in tables.pages_of(note_id) for pair in passages_of(page))
-                for key, note_id in notes.items()
+        notes = mirror.tables.versions()
+        if notes.keys() != self.passages.keys():
+            self.passages = {
+                key: self.passages.get(key) or dict(passages_of(mirror.tables, notes[key])) for key in notes
             }
-            self.wanted = {name: passage.document for cut in self.cut.values() for name, passage in cut.items()}
-        return {note_id: self.cut[key] for key, note_id in notes.items()}
+            self.wanted = {name: passage.document for cut in self.passages.values() for name, passage in cut.items()}
+        return {notes[key]: cut for key, cut in self.passages.items()}
 
     def pending(self) -> int:
-        known = self.store.known()
-        return sum(not known.get(name) for name in self.wanted)
+        return len(list(filterfalse(self.store.known().get, self.wanted)))
 
     def model(self) -> str:
         model = chosen_model(self.store.env)
@@ -2437,28 +2632,27 @@ class Qmd:
             return files[0]
         fix = "Run: " if is_remote(model) else "Correct QMD_EMBED_MODEL or QMD's index.yml, then run: "
         cause = f"QMD's embedding model {model} is not on this machine."
-        raise MemfsError("no_model", cause, fix + own_command(self.store.root, "--qmd-setup"))
+        raise MemfsError("no_model", cause, fix + self.store.setup_command())
 
     def embed_all(self) -> None:
         try:
-            with locked(os.path.join(self.store.folder, "lock"), math.inf):
+            with locked(join(self.store.folder, "lock"), math.inf):
                 while self.store.embed(self.wanted):
                     pass
-        except MemfsError as error:
+        except (MemfsError, OSError) as error:
             self.worker_error = error
-        except OSError as error:
-            self.worker_error = self.store.failure("cannot write its index", str(error))
 
     def catch_up(self, seconds: float) -> int:
         """Start embedding what changed, wait a while, and return how many passages are left."""
-        import threading
+        from threading import Thread
 
         self.store.configure(self.model())
         known = self.store.known()
         if known == dict.fromkeys(self.wanted, True):
             return 0
         if not (self.worker and self.worker.is_alive()):
-            self.worker, self.worker_error = threading.Thread(target=self.embed_all, daemon=True), None
+            self.worker_error = None
+            self.worker = Thread(target=self.embed_all, daemon=True)
             self.worker.start()
         elif any(known.values()) and self.pending() > QMD_FEW_PENDING:
             seconds = min(seconds, 0.5)  # Waiting would not see the end of it.
@@ -2467,38 +2661,38 @@ class Qmd:
             raise self.worker_error
         return self.pending()
 
-    def nearest(self, query: str) -> tuple[list[str], list[str]]:
-        """Names of the passages nearest to the query, and warnings. Call `survey` first."""
+    def nearest(self, query: str) -> tuple[list[str], Notices]:
+        """Names of the passages nearest to the query. Call `survey` first."""
         try:
             pending = self.catch_up(EMBED_WAIT_SECONDS)
             progress = f"{len(self.wanted) - pending:,} of {counted(len(self.wanted), 'passage')} are embedded."
-            resume = f"Later calls go on; to finish now, run: {own_command(self.store.root, '--qmd-setup')}"
+            resume = f"Later calls go on; to finish now, run: {self.store.setup_command()}"
             if not self.wanted:
-                return [], []
+                return [], ()
             if pending == len(self.wanted):
                 raise MemfsError("not_embedded", progress, resume)
             if not (self.server and self.server.is_current()):
                 self.close()
                 self.server = QmdServer(self.store)
             # QMD reads a leading hyphen as negation and refuses it.
-            text = " ".join(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", query).split())[:1000] or "punctuation"
-            warnings = [f"{progress} Keyword results cover the rest. {resume}"] if pending else []
-            return self.server.nearest(text), warnings
+            text = one_line(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", query))[:1000] or "punctuation"
+            backlog = Notice("backlog", f"{progress} Keyword results cover the rest. {resume}")
+            return self.server.nearest(text), (backlog,) if pending else ()
         except OSError as error:
             raise self.store.failure("cannot write its index", str(error)) from None
         except MemfsError:
             self.close()
             raise
 
-    def hits(self, names: list[str], tables: Tables, scorer: Scorer) -> list[Hit]:
+    def hits(self, names: list[str], mirror: Mirror, query: Query) -> list[Hit]:
         """The best passage of each note. A passage that is no longer in any note maps to nothing."""
+        tables = mirror.tables
         hits: dict[int, Hit] = {}
-        wanted = set(names)
-        notes = {note_id: cut for note_id, cut in self.survey(tables).items() if not wanted.isdisjoint(cut)}
+        notes = {note_id: cut for note_id, cut in self.survey(mirror).items() if not cut.keys().isdisjoint(names)}
         for name in names:
             for note_id, cut in notes.items():
                 if name in cut and note_id not in hits:
-                    hit = scorer.score(tables.load((note_id << PAGE_BITS) + cut[name].page))
+                    hit = score_page(query, *tables.load(tables.pages_of(note_id)[cut[name].page]))
                     hits[note_id] = hit._replace(score=1 / (1 + len(hits)), passage=cut[name].sentences)
         return list(hits.values())
 
@@ -2508,147 +2702,251 @@ class Qmd:
         self.server = None
 
 
-# ==== 20. Git =========================================================================================================
+# ==== 9. Git ==========================================================================================================
 
-GIT_SETTINGS = """core.fsmonitor=false core.quotePath=false core.splitIndex=false core.hooksPath=/dev/null
-    core.attributesFile=/dev/null color.ui=false protocol.allow=never log.showSignature=false log.diffMerges=separate
-    log.showRoot=true diff.orderFile=/dev/null diff.renameLimit=1000 diff.algorithm=histogram merge.renames=true
-    merge.renameLimit=7000 merge.directoryRenames=false merge.renormalize=false merge.default=text
-    i18n.logOutputEncoding=UTF-8 gc.auto=0 maintenance.auto=false""".split()
-KEPT_GIT_VARIABLES = ("GIT_AUTHOR_", "GIT_COMMITTER_", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
-PATCH_OPTIONS = """--patch --unified=0 --inter-hunk-context=0 -m --find-renames --full-index --no-ext-diff --no-textconv
-    --no-notes --no-color --src-prefix=a/ --dst-prefix=b/""".split()
+# ---- Running git ----
 
-
-def is_repository(root: str) -> bool:
-    return os.path.exists(os.path.join(root, ".git"))
+GIT = """git -c core.fsmonitor=false -c core.quotePath=false -c core.splitIndex=false -c core.hooksPath=/dev/null
+    -c core.attributesFile=/dev/null -c color.ui=false -c log.showSignature=false -c log.diffMerges=separate
+    -c log.showRoot=true -c log.follow=false -c diff.orderFile=/dev/null -c diff.renameLimit=1000
+    -c diff.algorithm=histogram -c merge.renames=true -c merge.renameLimit=7000 -c merge.directoryRenames=false
+    -c merge.renormalize=false -c merge.default=text -c i18n.logOutputEncoding=UTF-8 -c gc.auto=0
+    -c maintenance.auto=false""".split()
+DROPPED_GIT_VARIABLE = "GIT_(?!AUTHOR_|COMMITTER_|EXEC_PATH|CONFIG_GLOBAL|CONFIG_NOSYSTEM)"
 
 
 def git_failure(command: str, finished: Finished) -> MemfsError:
-    fix = "It needs git 2.38 or newer." if finished.status == 129 else "Run `git status` in the memory folder."
+    fix = "Run `git status` in the memory folder."
+    if finished.status == 129:
+        fix = "It needs git 2.38 or newer."
+    elif "promisor" in finished.errors:
+        fix = "This partial clone lacks the old files. To get them, run: git fetch --refetch --no-filter"
     return MemfsError("git_failed", f"git {command} failed: {last_words(finished.errors)}.", fix)
 
 
-class Git:
-    """Git on the memory's own repository, out of reach of the user's settings and of inherited GIT_ variables."""
+class Git(NamedTuple):
+    root: str
+    env: dict[str, str]
+    children: Children
 
-    def __init__(self, root: str, env: Env, children: Children) -> None:
-        self.root, self.children = os.path.realpath(root), children
-        if not is_repository(root):
-            raise MemfsError("no_repository", f"{root} is not a git repository.", "Use a plain search instead.")
-        self.env = without(env, "GIT_") | {name: env[name] for name in env if name.startswith(KEPT_GIT_VARIABLES)}
-        self.env |= {"GIT_CEILING_DIRECTORIES": os.path.dirname(self.root), "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
-        self.argv = ["git", *(word for setting in GIT_SETTINGS for word in ("-c", setting))]
+    def command(self, *arguments: str) -> Command:
+        return Command([*GIT, *arguments], self.env, self.root)
 
-    def attempt(self, *arguments: str, stdin: bytes = b"") -> Finished:
+    def attempt(self, *arguments: str, stdin: str = "", answers: Collection[int] = (0, 1)) -> bytes:
         """Exit status 1 is an answer: no such ref, or conflicts."""
-        finished = self.children.run([*self.argv, *arguments], self.env, self.root, stdin)
-        if finished.status not in (0, 1):
-            raise git_failure(arguments[0], finished)
-        return finished
-
-    def output(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        finished = self.attempt(*arguments, stdin=stdin)
-        if finished.status:
+        finished = self.children.run(self.command(*arguments), encode(stdin))
+        if finished.status not in answers:
             raise git_failure(arguments[0], finished)
         return finished.output
 
-    def line(self, *arguments: str) -> str:
-        return decode(self.output(*arguments)).rstrip("\n")
+    def run(self, *arguments: str, stdin: str = "") -> str:
+        return decode(self.attempt(*arguments, stdin=stdin, answers=[0])).rstrip("\n")
 
     def fields(self, *arguments: str) -> list[str]:
-        return decode(self.output(*arguments)).split("\0")[:-1]
+        return self.run(*arguments).split("\0")[:-1]
 
     def commit_of(self, name: str) -> str:
         """Empty if there is none."""
-        finished = self.children.run([*self.argv, "rev-parse", "--quiet", "--verify", name], self.env, self.root)
-        if finished.status and name == "HEAD" and finished.errors.startswith("fatal"):
-            raise git_failure("rev-parse", finished)
-        return decode(finished.output).strip()
+        return decode(self.attempt("rev-parse", "--quiet", "--verify", name)).strip()
 
     def uncommitted(self) -> list[str]:
         entries = self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
         return [entry[len("XY ") :] for entry in entries]
 
-    def stream(self, *arguments: str) -> AbstractContextManager[subprocess.Popen[bytes]]:
-        return self.children.stream([*self.argv, *arguments], self.env, self.root)
+    def tree(self, name: str) -> dict[str, str]:
+        """Each file's "mode blob", by path."""
+        listing = self.run("ls-tree", "-r", "-z", name) if name else ""
+        return {path: f"{mode} {blob}" for mode, blob, path in re.findall(r"(\d+) \w+ (\w+)\t([^\0]+)", listing)}
 
 
-def commit_days(git: Git) -> dict[str, str]:
-    """The day of each file's last commit, unless it has changed since."""
-    days: dict[str, str] = {}
-    day = ""
-    if git.commit_of("HEAD"):
-        for field in git.fields("log", "-z", "--name-only", "--no-renames", "--format=/%as", "HEAD", "--"):
-            if field.startswith("/"):  # No path does.
-                day = field[1:]
-            else:
-                days.setdefault(field.removeprefix("\n"), day)
-        for path in git.uncommitted():
-            days.pop(path, None)
-    return days
+def open_git(root: str, env: Env, children: Children) -> Git:
+    """Git on the memory's own repository, out of reach of the network, the user's settings and inherited variables."""
+    if not is_repository(root):
+        raise MemfsError("no_repository", f"{root} is not a git repository.", "Use a plain search instead.")
+    root = realpath(root)
+    kept = {name: value for name, value in env.items() if not re.match(DROPPED_GIT_VARIABLE, name)}
+    kept.update(GIT_CEILING_DIRECTORIES=dirname(root), GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
+    return Git(root, kept, children)
 
 
-# ==== 21. History =====================================================================================================
+# ---- Commits ----
+
+COMMIT_LOG = (
+    "log -z --raw -c --no-abbrev --no-renames --no-notes --ignore-missing --format=%H%x00%aI%x00%s HEAD --".split()
+)
 
 
-class Removal(NamedTuple):
-    """Lines that one commit took out of one place."""
+def read_commits(git: Git) -> list[Commit]:
+    """Newest first. A merge changed only the files that differ from all its parents."""
+    commits: list[Commit] = []
+    fields = iter(git.fields(*COMMIT_LOG))
+    for field in filter(None, map(str.strip, fields)):
+        if field.startswith(":"):  # modes, then blobs from old to new, then a letter
+            commits[-1].blobs[next(fields)] = [blob for blob in field.split() if blob.strip("0")][-2]
+        else:
+            commits.append(Commit(field, next(fields), next(fields), {}))
+    return commits
 
-    commit: str
-    date: str
-    subject: str
+
+def last_commits(git: Git) -> Commits:
+    """For each file, the newest commit that made it as it is."""
+    commits = read_commits(git)
+    dates = {change: commit.date for commit in reversed(commits) for change in commit.blobs.items()}
+    files = [(path, entry.split()[1]) for path, entry in git.tree(commits[0].commit if commits else "").items()]
+    return {(encode(path), blob, dates.get((path, blob), "")) for path, blob in files}
+
+
+def shallow_notices(root: str) -> Notices:
+    text = "This is a shallow clone: older commits, and their dates, are unknown. To get them: git fetch --unshallow"
+    return (Notice("shallow", text),) if exists(join(git_folders(root)[1], "shallow")) else ()
+
+
+# ---- Text that commits removed ----
+
+PATCH_LOG = """log --patch --text --unified=0 --inter-hunk-context=0 -m --full-history --find-renames --full-index
+    --no-ext-diff --no-textconv --no-notes --no-color --src-prefix=a/ --dst-prefix=b/ --ignore-missing
+    --format=%x01%H%x20%P HEAD --""".split()
+PATCH_HEADER = rb"\nindex (\w+)\.\.\w+.*\n--- (.*)\n\+\+\+ (.*)"
+LINK_OR_SUBMODULE = rb"(?m)^(?:index|\w+ file mode) .*1[26]0000$"
+LINE_MARKS = r"(?:\s|[-*+>#]+\s|\d+[.)]\s)*"
+
+
+class Hunk(NamedTuple):
     path: str
     blob: str  # the file before
     line: int
-    lines: list[bytes]
+    removed: str
+    lost: set[str]  # statements
+    gained: set[str]
 
 
-def parse_patch(commit: Sequence[str], patch: bytes) -> Iterator[Removal]:
+class Patch(NamedTuple):
+    commit: str
+    is_merge: bool
+    hunks: list[Hunk]
+
+
+class Removal(NamedTuple):
+    """What one commit took out of one file, with blank lines in place of the rest."""
+
+    commit: str
+    path: str
+    blob: str
+    line: int
+    text: str
+
+
+def statement(text: str) -> str:
+    """A line or sentence, however it is wrapped, indented or bulleted."""
+    return one_line(re.sub("^" + LINE_MARKS, "", text))
+
+
+def statements(text: str) -> set[str]:
+    return set(map(statement, {*cut_sentences(text), *text.split("\n")})) - {"", "---"}
+
+
+def parse_hunks(patch: bytes) -> Iterator[Hunk]:
     """Every line of content starts with + or -, so no note's text can pass for a header."""
     import codecs
 
     header, *hunks = patch.split(b"\n@@ -")
-    named = re.search(rb'\nindex (\w+)\.\.\w+(?: \d+)?\n--- ("?)a/(.*)', header)
-    if named and not re.search(rb"(?m)^(?:index|deleted file mode) .*1[26]0000$", header):  # symlinks, submodules
-        quoted = named[3].removesuffix(b"\t")
-        path = decode(codecs.decode(quoted[:-1], "unicode_escape").encode("latin-1") if named[2] else quoted)
-        for hunk in hunks:
-            numbers, *lines = hunk.split(b"\n")
-            if removed := [line[1:] for line in lines if line.startswith(b"-")]:
-                yield Removal._make((*commit, path, decode(named[1]), int(numbers.split()[0].split(b",")[0]), removed))
+    named = re.search(PATCH_HEADER, header)
+    if not named or re.search(LINK_OR_SUBMODULE, header):
+        return
+    name = (named[3] if named[2] == b"/dev/null" else named[2]).removesuffix(b"\t")
+    if name.startswith(b'"'):
+        name = codecs.decode(name[1:-1], "unicode_escape").encode("latin-1")
+    path = decode(name[len("a/") :])
+    for hunk in () if is_hidden(path) else hunks:
+        removed, added = (
+            note_text(path, b"".join(re.findall(sign, hunk)))[0] or ""
+            for sign in (rb"(?m)^-(.*\n?)", rb"(?m)^\+(.*\n?)")
+        )
+        before = statements(removed)
+        after = statements(added)
+        yield Hunk(path, decode(named[1]), int(re.findall(rb"^\d+", hunk)[0]), removed, before - after, after - before)
 
 
-def read_removals(git: Git, assets: bool) -> tuple[list[Removal], list[str]]:
-    """What the newest commits removed, and a warning if there are older ones. Each line is listed once."""
-    if not git.commit_of("HEAD"):
-        return [], []
-    bounds = (f"--max-count={MAX_HISTORY_COMMITS}", "--diff-filter=DMRT", "--format=%x01%P%x00%H%x00%aI%x00%s")
-    with git.stream("log", *PATCH_OPTIONS, *bounds, "HEAD", "--") as child:
+def log_records(log: IO[bytes]) -> Iterator[bytes]:
+    """Each commit's heading, and each file's patch. One that is binary or too large for a note is left out."""
+    record = bytearray()
+    for line in chain(iter(partial(log.readline, MAX_FILE_BYTES), b""), [b"\1"]):
+        if line.startswith((b"\1", b"diff --git ")):
+            if len(record) <= MAX_FILE_BYTES and 0 not in record:
+                yield bytes(record)
+            record.clear()
+        if len(record) <= MAX_FILE_BYTES:
+            record += line
+
+
+def read_patches(git: Git, assets: bool) -> tuple[list[Patch], Notices]:
+    """Newest first, and a warning if there is more that was not read."""
+    patches: list[Patch] = []
+    size = 0
+    commits: set[str] = set()
+    with git.children.stream(
+        git.command(*PATCH_LOG, *([] if assets else [":(icase)*.md", ":(icase)*.markdown"]))
+    ) as child:
         assert child.stdout and child.stderr
-        log = child.stdout.read(MAX_HISTORY_BYTES)
-        if len(log) < MAX_HISTORY_BYTES and child.wait():
-            raise git_failure("log", Finished(child.returncode, log, decode(child.stderr.read())))
-    entries = (b"\n" + log[: log.rfind(b"\n")]).split(b"\n\x01")[1:]
-    removals, seen, commits = list[Removal](), set[tuple[str, bytes]](), set[str]()
-    # A merge repeats what its branches removed, so it is credited last, with only the side of a conflict that lost.
-    for entry in sorted(entries, key=lambda entry: b" " in entry[: entry.find(b"\0")]):
-        title, *patches = entry.split(b"\ndiff --git ")
-        commit = title.decode("utf-8", "replace").rstrip("\n").split("\0")[1:4]
-        commits.add(commit[0])
-        added = {line[1:].strip() for line in entry.split(b"\n") if line.startswith(b"+")}
-        for removal in (removal for patch in patches for removal in parse_patch(commit, patch)):
-            lines = [b"" if (removal.path, line) in seen else line for line in removal.lines]
-            seen.update((removal.path, line) for line in lines)
-            admitted = (assets or is_note_name(removal.path)) and not is_hidden(removal.path)
-            if admitted and any(line.strip() and line.strip() not in added for line in lines):
-                removals.append(removal._replace(lines=lines))
-    if len(log) == MAX_HISTORY_BYTES or len(commits) == MAX_HISTORY_COMMITS:
-        return removals, [f"Only the newest {counted(len(commits), 'commit')} that changed text were searched."]
-    return removals, []
+        for record in log_records(child.stdout):
+            size += len(record)
+            if not record.startswith(b"\1"):
+                for patch in patches[-1:]:
+                    patch.hunks.extend(parse_hunks(record))
+            elif len(commits) < MAX_HISTORY_COMMITS and size < MAX_HISTORY_BYTES:
+                commit, *parents = decode(record[1:]).split()
+                patches.append(Patch(commit, len(parents) > 1, []))
+                commits.add(commit)
+            else:
+                return patches, (
+                    Notice("history", f"Only the newest {counted(len(commits), 'commit')} were searched."),
+                )
+        if child.wait():
+            failure = git_failure("log", Finished(child.returncode, b"", decode(child.stderr.read())))
+            return patches, (Notice("history", f"Not all removed text was searched: {failure}"),)
+    return patches, ()
 
 
-def read_blob(reader: subprocess.Popen[bytes], blob: str) -> bytes | None:
+def removed_lines(hunk: Hunk, gone: set[str]) -> Iterator[tuple[int, str]]:
+    """By line number, without the statements that were kept."""
+    kept = statements(hunk.removed) - gone
+    text = "".join("\n" * part.count("\n") if statement(part) in kept else part for part in cut_sentences(hunk.removed))
+    return ((at, line) for at, line in enumerate(text.split("\n"), hunk.line) if line and statement(line) not in kept)
+
+
+def forgotten(patches: list[Patch]) -> Iterator[tuple[str, Hunk, set[str]]]:
+    """Each commit and hunk, with the statements that it lost and that neither came back nor merely moved.
+
+    An overwritten fact stays a result even if another note says the same, unless that very commit inserted it there.
+    """
+    lost_on_branches = {text for patch in patches if not patch.is_merge for hunk in patch.hunks for text in hunk.lost}
+    holds: dict[tuple[str, str], bool] = {}  # whether a file holds a statement today, as its newest change says
+    written_since: set[str] = set()
+    for commit, is_merge, hunks in patches:
+        written: set[str] = set()
+        inserted: set[str] = set()
+        for hunk in hunks:
+            (written if hunk.lost else inserted).update(hunk.gained)
+            written_since |= {text for text in hunk.gained if holds.setdefault((hunk.path, text), True)}
+        for hunk in hunks:
+            gone = {text for text in hunk.lost if not holds.setdefault((hunk.path, text), False)} - inserted
+            if not hunk.gained:
+                gone = gone - written - written_since
+            # A merge repeats what its branches removed, so it is credited only with the side of a conflict that lost.
+            yield commit, hunk, gone - lost_on_branches if is_merge else gone
+
+
+def find_removals(patches: list[Patch]) -> Iterator[Removal]:
+    files: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
+    for commit, hunk, gone in forgotten(patches):
+        if gone:
+            files[commit, hunk.path, hunk.blob].update(removed_lines(hunk, gone))
+    for file, lines in files.items():
+        if lines:
+            yield Removal(*file, min(lines), "\n".join(lines.get(at, "") for at in range(min(lines), max(lines) + 1)))
+
+
+def read_blob(reader: Child, blob: str) -> bytes | None:
     """From a running `git cat-file --batch-command`. None if it is missing or too large."""
     assert reader.stdin and reader.stdout
     for command in ("info", "contents"):
@@ -2659,44 +2957,9 @@ def read_blob(reader: subprocess.Popen[bytes], blob: str) -> bytes | None:
     return reader.stdout.read(int(size) + 1)[:-1]
 
 
-def removal_text(removal: Removal) -> str:
-    return note_text(removal.path, b"\n".join(removal.lines) + b"\n")[0] or ""
+# ---- Comparing with the remote ----
 
-
-def forgotten_text(removal: Removal, header_lines: int, present: Tables, analyser: Analyser) -> str:
-    """The removed lines without frontmatter syntax, and without the sentences that memory still holds."""
-    lines = removal_text(removal).split("\n")
-    for place in range(min(len(lines), header_lines + 1 - removal.line)):
-        lines[place] = parse_scalar(re.sub(rf"^(?:{YAML_KEY}|---$)", "", lines[place].strip())) + "\v"
-    kept = []
-    for part in "\n".join(lines).split("\v"):
-        for sentence in cut_sentences(part):
-            words = " ".join(sentence.lstrip(" \t\n#*->").casefold().split())
-            needle = analyser.needle(words)
-            is_gone = needle.strip() and not any(words in " ".join(text.split()) for text in present.sources(needle))
-            kept.append(sentence if is_gone else "\n" * sentence.count("\n"))
-    return "".join(kept)
-
-
-def recall(removal: Removal, old_text: str, present: Tables, analyser: Analyser) -> Iterator[tuple[Note, Candidate]]:
-    """A removal as pages to score, with the description and heading that its file had then."""
-    note, body_start = parse_note(removal.path, old_text)
-    header_lines = old_text.count("\n", 0, body_start)
-    above = "\n".join(old_text.split("\n", removal.line)[header_lines : removal.line - 1]) + "\n"
-    headings = [heading_text(block) for kind, block in cut_blocks(above) if kind == HEADING] or [""]
-    text = forgotten_text(removal, header_lines, present, analyser)
-    if not text.strip():
-        return
-    core = is_core(note.path, present.root_layout)
-    for page in analyser.pages(cut_pages(note._replace(fields={}), text, removal.line)):
-        page = page._replace(heading=page.heading or headings[-1])
-        yield note, Candidate(0, note.path, core, note.description, removal.date, note.is_index, note.conflict, page)
-
-
-# ==== 22. Comparing with the remote ===================================================================================
-
-FILE_LISTS, BLOCK_LISTS = ("pendingFromFile", "newFiles"), ("pendingFromBlock", "newBlocks")
-Entries = dict[str, str]  # path -> "mode object"
+Tree = dict[str, str]  # as `Git.tree` gives it
 
 
 class Heads(NamedTuple):
@@ -2706,132 +2969,139 @@ class Heads(NamedTuple):
     remote: str
     base: str
 
+    def have_diverged(self) -> bool:
+        return bool(self.local and self.remote) and self.base not in (self.local, self.remote)
+
 
 class Conflict(NamedTuple):
     paths: set[str]  # several when it involves a rename
-    file: Entries
-    block: Entries
+    file: Tree
+    block: Tree
 
 
 def label_of(path: str) -> str:
     return path.removesuffix(".md")
 
 
+def labels(paths: Iterable[str]) -> list[str]:
+    return sorted(set(map(label_of, paths)))
+
+
 def find_heads(git: Git) -> Heads:
     """The remote is the upstream branch, or else the one of the same name on origin, which is what Letta pulls."""
     local = git.commit_of("HEAD")
-    branch = decode(git.attempt("symbolic-ref", "--quiet", "HEAD").output).strip().removeprefix("refs/heads/")
-    remote = branch and (git.commit_of("@{upstream}") or git.commit_of(f"refs/remotes/origin/{branch}"))
-    if local and remote and local != remote:
-        return Heads(local, remote, decode(git.attempt("merge-base", local, remote).output).strip())
+    branch = git.run("branch", "--show-current")
+    upstream = branch and git.run("for-each-ref", "--format=%(upstream)", f"refs/heads/{branch}")
+    remote = branch and git.commit_of(upstream or f"refs/remotes/origin/{branch}")
+    if local and remote:
+        return Heads(local, remote, decode(git.attempt("merge-base", local, remote)).strip())
     return Heads(local, remote, local)
 
 
 @contextmanager
 def scratch_git(git: Git, keep_objects: bool = False) -> Iterator[Git]:
     """The same repository with a copy of its index and, unless asked to keep them, another place for new objects."""
-    import copy
     import shutil
     import tempfile
 
-    places = git.line("rev-parse", "--path-format=absolute", "--git-path", "index", "--git-path", "objects")
-    index, objects = places.split("\n")
+    own, shared = git_folders(git.root)
     with tempfile.TemporaryDirectory(prefix="memfs-search-") as folder:
-        scratch = copy.copy(git)
-        scratch.env = git.env | {"GIT_INDEX_FILE": os.path.join(folder, "index")}
+        env = git.env | {"GIT_INDEX_FILE": join(folder, "index")}
         with suppress(FileNotFoundError):
-            shutil.copy2(index, scratch.env["GIT_INDEX_FILE"])
+            shutil.copy2(join(own, "index"), folder)
         if not keep_objects:
-            make_private_dir(os.path.join(folder, "info"))
-            write_file(os.path.join(folder, "info", "alternates"), os.fsencode(objects))
-            scratch.env["GIT_OBJECT_DIRECTORY"] = folder
-        yield scratch
+            os.mkdir(join(folder, "info"))
+            write_file(join(folder, "info", "alternates"), join(shared, "objects"))
+            env["GIT_OBJECT_DIRECTORY"] = folder
+        yield git._replace(env=env)
 
 
-def tree_entries(git: Git, tree: str) -> Entries:
-    rows = (row.split("\t", 1) for row in (git.fields("ls-tree", "-r", "-z", tree) if tree else ()))
-    return {path: " ".join(entry.split()[::2]) for entry, path in rows}
-
-
-def differing(old: Entries, new: Entries) -> set[str]:
+def differing(old: Tree, new: Tree) -> set[str]:
     return {path for path, _ in old.items() ^ new.items()}
-
-
-def try_merge(git: Git, heads: Heads) -> tuple[str, dict[str, Conflict]]:
-    """The merged tree and its conflicts by label, touching neither the index nor the work tree."""
-    if not (heads.local and heads.remote) or heads.base in (heads.local, heads.remote):
-        return "", {}
-    merge = git.attempt("merge-tree", "--write-tree", "-z", "--allow-unrelated-histories", heads.local, heads.remote)
-    if not merge.output:
-        raise git_failure("merge-tree", merge)
-    fields = iter(decode(merge.output).split("\0"))
-    tree, stages = next(fields), {stage: Entries() for stage in "123"}
-    for row in iter(fields.__next__, ""):
-        entry, path = row.split("\t", 1)
-        stages[entry[-1]][path] = entry[:-2]
-    groups = [{path} for entries in stages.values() for path in entries]
-    for count in iter(fields.__next__, ""):
-        *named, kind, _ = islice(fields, int(count) + 2)
-        if kind.startswith("CONFLICT"):
-            groups.append(set(named))
-    sides = [(tree_entries(git, heads.local), stages["2"]), (tree_entries(git, heads.remote), stages["3"])]
-    conflicts = {}
-    for paths in join_overlapping(groups):
-        file, block = (side_of(paths, entries, staged) for entries, staged in sides)
-        conflicts[label_of(min(paths & file.keys() or paths & block.keys() or paths))] = Conflict(paths, file, block)
-    return tree, conflicts
 
 
 def join_overlapping(groups: Iterable[set[str]]) -> Iterable[set[str]]:
     """Conflicts that share a label are settled together."""
     joined: dict[str, set[str]] = {}
     for group in groups:
-        paths = group.union(*(joined.get(label_of(path), ()) for path in group))
-        joined.update((label_of(path), paths) for path in paths)
+        paths = group.union(*(joined.get(label, ()) for label in labels(group)))
+        joined |= dict.fromkeys(labels(paths), paths)
     return {min(paths): paths for paths in joined.values()}.values()
 
 
-def side_of(paths: set[str], entries: Entries, staged: Entries) -> Entries:
+def side_of(paths: set[str], tree: Tree, staged: Tree) -> Tree:
     """What one side has at these paths. If the other side renamed the file, only the merge knows where it went."""
     folders = tuple(path + "/" for path in paths)
-    own = {path: entry for path, entry in entries.items() if path in paths or path.startswith(folders)}
+    own = {path: entry for path, entry in tree.items() if f"{path}/".startswith(folders)}
     return own or {path: staged[path] for path in paths if path in staged}
 
 
-def moved_across_core(git: Git, base: str, tree: str, entries: Entries) -> dict[str, str]:
-    """New path by old, for the notes that moved into or out of core memory."""
-    if not base or base == tree:
-        return {}
+def try_merge(git: Git, heads: Heads) -> tuple[str, dict[str, Conflict]]:
+    """The merged tree and its conflicts by label, touching neither the index nor the work tree."""
+    if not heads.have_diverged():
+        return "", {}
+    merge = git.attempt("merge-tree", "--write-tree", "-z", "--allow-unrelated-histories", heads.local, heads.remote)
+    if not merge:
+        raise git_failure("merge-tree", Finished(1, merge, ""))
+    fields = iter(decode(merge).split("\0"))
+    tree = next(fields)
+    stages: dict[str, Tree] = defaultdict(dict)
+    groups = []
+    for row in takewhile(bool, fields):
+        entry, path = row.split("\t", 1)
+        stages[entry[-1]][path] = entry[:-2]
+        groups.append({path})
+    for count in takewhile(bool, fields):
+        *named, kind, _ = islice(fields, int(count) + 2)
+        if kind.startswith("CONFLICT"):
+            groups.append(set(named))
+    local = git.tree(heads.local)
+    remote = git.tree(heads.remote)
+    conflicts = {}
+    for paths in join_overlapping(groups):
+        file = side_of(paths, local, stages["2"])
+        block = side_of(paths, remote, stages["3"])
+        conflicts[label_of(min(paths & set(file) or paths & set(block) or paths))] = Conflict(paths, file, block)
+    return tree, conflicts
+
+
+def moves_across_core(git: Git, base: str, tree: str, layout: str) -> list[tuple[str, str]]:
+    """The old and new path of each note that moved into or out of core memory."""
+    if not base:
+        return []
     fields = git.fields("diff-tree", "-r", "-z", "--find-renames", "--diff-filter=R", "--name-status", base, tree)
-    moves, root_layout = zip(fields[1::3], fields[2::3]), "MEMORY.md" in entries
-    return {old: new for old, new in moves if is_core(old, root_layout) != is_core(new, root_layout)}
+    moves = zip(fields[1::3], fields[2::3])
+    return [(old, new) for old, new in moves if (core_layout(old) == layout) != (core_layout(new) == layout)]
 
 
-def sync_status(git: Git) -> Json:
+def sync_status(git: Git) -> SyncStatus:
     heads = find_heads(git)
     with scratch_git(git) as scratch:
         conflicts = try_merge(scratch, heads)[1]
-        scratch.output("add", "--all")
-        trees = (scratch.line("write-tree"), heads.remote or heads.base)
-        base, file, block = (tree_entries(scratch, tree) for tree in (heads.base, *trees))
-        moves = [move for tree in trees for move in moved_across_core(scratch, heads.base, tree, file).items()]
+        scratch.run("add", "--all")
+        sides = (scratch.run("write-tree"), heads.remote or heads.base)
+        base, file, block = map(scratch.tree, (heads.base, *sides))
+        layout = "root" if "MEMORY.md" in file else "system"
+        moves = [move for side in sides for move in moves_across_core(scratch, heads.base, side, layout)]
     open_paths = differing(file, block).difference(*(conflict.paths for conflict in conflicts.values()))
-    moves = [(old, new) for old, new in moves if new in open_paths]
-    arrived = {new for _, new in moves}
-    lists = {"locationMismatches": arrived}
-    for side, other, pending, added in ((file, block, *FILE_LISTS), (block, file, *BLOCK_LISTS)):
-        changed = (differing(base, side) & open_paths) - arrived - {old for old, new in moves if new in side}
-        lists[added] = changed - base.keys() - other.keys()
-        lists[pending] = changed - lists[added]
-    labels = {"conflicts": sorted(conflicts)} | {key: sorted(set(map(label_of, paths))) for key, paths in lists.items()}
-    last_sync = git.line("log", "-1", "--format=%cI", heads.base, "--") if heads.base and heads.remote else None
-    return {"ok": True, **labels, "isClean": not any(labels.values()), "lastSync": last_sync}
+    arrived = open_paths.intersection(new for _, new in moves)
+
+    def pending_and_new(side: Tree, other: Tree) -> tuple[list[str], list[str]]:
+        left = {old for old, new in moves if new in arrived and new in side}
+        changed = (differing(base, side) & open_paths) - arrived - left
+        new = changed.difference(base, other)
+        return labels(changed - new), labels(new)
+
+    lists = (sorted(conflicts), labels(arrived), *pending_and_new(file, block), *pending_and_new(block, file))
+    last_sync = git.run("log", "-1", "--format=%cI", heads.base, "--") if heads.base and heads.remote else None
+    return SyncStatus(*lists, not any(lists), last_sync)
 
 
 def sync_summary(git: Git) -> str:
     """One line for status."""
-    heads, states = find_heads(git), []
-    if heads.remote and heads.base not in (heads.local, heads.remote):
+    heads = find_heads(git)
+    states = []
+    if heads.have_diverged():
         with scratch_git(git) as scratch:
             if conflicts := try_merge(scratch, heads)[1]:
                 states.append(f"in conflict ({counted(len(conflicts), 'file')}; see --sync diff)")
@@ -2840,42 +3110,54 @@ def sync_summary(git: Git) -> str:
     for state, head in (("ahead", heads.local), ("behind", heads.remote)):
         if heads.remote and head != heads.base:
             commits = f"{heads.base}..{head}" if heads.base else head
-            states.append(f"{state} {git.line('rev-list', '--count', commits, '--')}")
+            states.append(f"{state} {git.run('rev-list', '--count', commits, '--')}")
     return (", ".join(states) or "clean") + ("" if heads.remote else " (no remote)")
 
 
-def sync_diff(git: Git, cache: str) -> Json:
-    sections, metadata_only = ["# Memory conflicts"], []
+def sync_diff(git: Git, cache: str) -> SyncDiff:
+    sections = ["# Memory conflicts"]
+    metadata_only = []
     with scratch_git(git) as scratch:
         conflicts = try_merge(scratch, find_heads(git))[1]
-        for label, conflict in sorted(conflicts.items()):
+        for label, (_, file, block) in sorted(conflicts.items()):
             sections.append(f"## {printable(label)}")
             bodies = []
-            for title, entries in (("file (local)", conflict.file), ("block (remote)", conflict.block)):
-                sections.append(f"### {title}" if entries else f"### {title}\n\nDeleted on this side.")
-                for path, entry in entries.items():
-                    data = scratch.attempt("cat-file", "-p", entry.split()[1]).output
+            for title, tree in (("file (local)", file), ("block (remote)", block)):
+                sections.append(f"### {title}" if tree else f"### {title}\n\nDeleted on this side.")
+                for path, entry in tree.items():
+                    data = scratch.attempt("cat-file", "-p", entry.split()[1])
                     text = note_text("side.md", data)[0]
                     sections += [printable(path), f"Binary, {len(data):,} bytes." if text is None else fenced(text)]
                     bodies.append(data if text is None else text[split_frontmatter(text)[1] :].strip())
-            if conflict.file.keys() == conflict.block.keys() and len(bodies) == 2 and bodies[0] == bodies[1]:
+            if file.keys() == block.keys() and bodies[: len(file)] == bodies[len(file) :]:
                 metadata_only.append(label)
     make_private_dir(cache)
-    path = os.path.join(cache, "conflicts.md")
-    write_file(path, "\n\n".join([*sections, "" if conflicts else "None.\n"]).encode())
-    return {"ok": True, "diffPath": path, "conflicts": sorted(conflicts), "metadataOnly": metadata_only}
+    path = join(cache, "conflicts.md")
+    write_file(path, "\n\n".join([*sections, "" if conflicts else "None.\n"]))
+    return SyncDiff(path, sorted(conflicts), metadata_only)
 
 
-# ==== 23. Resolving conflicts =========================================================================================
+# ---- Resolving conflicts: the only code that changes memory ----
 
-SIDES = ("file", "block")
 UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 PENDING_MERGE = "memfs-search-merge"  # in the git folder while the work tree moves: the old commit and the new
 FAST_FORWARD = "merge --ff-only --quiet --no-squash --no-autostash --no-overwrite-ignore --no-verify-signatures".split()
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+Choices = dict[str, str]  # "file" or "block", by label
 
 
 def refusal(code: str, cause: str, fix: str) -> MemfsError:
     return MemfsError(code, cause, f"Nothing was changed. {fix}")
+
+
+def half_merged(commit: str, cause: str) -> MemfsError:
+    return MemfsError(
+        "merge_unfinished",
+        f"The merge stopped half way ({cause}). Some of its files may be written, but the branch has not moved, and no "
+        "edit was overwritten.",
+        "If a killed git left .git/index.lock, delete it. To finish, run: "
+        f'git add --all && git commit --allow-empty -m "Save work" && git merge --no-edit {commit}',
+    )
 
 
 def has_dead_owner(lock: str) -> bool:
@@ -2895,9 +3177,9 @@ def letta_lock(lock: str) -> Iterator[None]:
         with letta_lock(lock + ".reap"):  # so that two processes cannot both clear it
             if has_dead_owner(lock):
                 os.remove(lock)
-    owner = {"pid": os.getpid(), "acquiredAt": time.time_ns() // 10**6, "token": str(uuid.uuid4())}
-    draft = f"{lock}.{os.getpid()}.tmp"
-    write_file(draft, json.dumps(owner).encode())
+    token = str(uuid.uuid4())
+    draft = f"{lock}.{token}.tmp"
+    write_file(draft, json.dumps({"pid": os.getpid(), "acquiredAt": int(time.time() * 1000), "token": token}))
     try:
         os.link(draft, lock)
     except FileExistsError:
@@ -2910,18 +3192,11 @@ def letta_lock(lock: str) -> Iterator[None]:
         os.remove(lock)
 
 
-def half_merged(commit: str, cause: str) -> MemfsError:
-    state = "Some of its files may be written, but the branch has not moved, and no edit was overwritten."
-    fix = f'git add --all && git commit --allow-empty -m "Save work" && git merge --no-edit {commit}'
-    fix = f"If a killed git left .git/index.lock, delete it. To finish, run: {fix}"
-    return MemfsError("merge_unfinished", f"The merge stopped half way ({cause}). {state}", fix)
-
-
 def check_ready_to_merge(git: Git, git_dir: str, heads: Heads) -> None:
-    if any(os.path.exists(os.path.join(git_dir, name)) for name in UNFINISHED):
+    if any(exists(join(git_dir, name)) for name in UNFINISHED):
         raise refusal("merge_in_progress", "A merge or rebase is under way.", "Finish or abort it first.")
     if uncommitted := git.uncommitted():
-        start, _, commit = decode(read_file(os.path.join(git_dir, PENDING_MERGE))).partition(" ")
+        start, _, commit = read_file(git_dir, PENDING_MERGE).partition(" ")
         if commit and start == heads.local:
             raise half_merged(commit, "an earlier run did not finish")
         raise refusal("dirty_tree", f"There are uncommitted changes ({uncommitted[0]}).", "Commit them first.")
@@ -2933,43 +3208,43 @@ def check_ready_to_merge(git: Git, git_dir: str, heads: Heads) -> None:
         raise refusal("unrelated_histories", "The local and remote histories are unrelated.", "Merge them by hand.")
 
 
-def settle(git: Git, tree: str, conflicts: dict[str, Conflict], choices: Mapping[str, str]) -> str:
-    """The merged tree with each conflict replaced by its chosen side. `git` must have a scratch index."""
-    entries = tree_entries(git, tree)
+def check_choices(choices: Choices, conflicts: Collection[str]) -> None:
+    fix = f"Name each conflict once: {json.dumps(sorted(conflicts))}."
+    if unknown := sorted(choices.keys() - conflicts):
+        raise refusal("bad_arguments", f"Not in conflict: {', '.join(unknown)}.", fix)
+    if missing := sorted(conflicts - choices.keys()):
+        raise refusal("bad_arguments", f"No resolution for: {', '.join(missing)}.", fix)
+
+
+def settle(scratch: Git, merged: str, conflicts: dict[str, Conflict], choices: Choices) -> str:
+    """The merged tree with each conflict replaced by its chosen side."""
+    tree = scratch.tree(merged)
     for label, conflict in conflicts.items():
-        for path in side_of(conflict.paths, entries, {}):
-            del entries[path]
-        entries |= conflict.file if choices[label] == "file" else conflict.block
-    git.output("read-tree", "--empty")
-    listing = "".join(f"{entry}\t{path}\0" for path, entry in entries.items())
-    git.output("update-index", "-z", "--index-info", stdin=encode(listing))
-    return git.line("write-tree")
+        for path in side_of(conflict.paths, tree, {}):
+            del tree[path]
+        tree |= conflict.file if choices[label] == "file" else conflict.block
+    scratch.run("read-tree", "--empty")
+    scratch.run("update-index", "-z", "--index-info", stdin="".join(f"{tree[path]}\t{path}\0" for path in tree))
+    return scratch.run("write-tree")
 
 
 def run_pre_commit(scratch: Git) -> None:
     """The hook sees the merge staged and checked out, as in any commit, but in a folder of its own."""
-    asked = ["git", "rev-parse", "--path-format=absolute", "--git-dir", "--git-path", "hooks/pre-commit"]
-    git_dir, hook = decode(scratch.children.run(asked, scratch.env, scratch.root).output).splitlines()
-    if os.access(hook, os.X_OK):
-        work_tree = os.path.join(os.path.dirname(scratch.env["GIT_INDEX_FILE"]), "tree")
-        make_private_dir(work_tree)
-        scratch.output(f"--work-tree={work_tree}", "checkout-index", "--all", "--index")
-        argv = ["git", "-c", f"core.hooksPath={os.path.dirname(hook)}", "hook", "run", "pre-commit"]
-        finished = scratch.children.run(argv, scratch.env | {"GIT_DIR": git_dir, "GIT_WORK_TREE": work_tree}, work_tree)
+    asked = Command(["git", "rev-parse", "--git-path", "hooks"], scratch.env, scratch.root)
+    hooks = join(scratch.root, decode(scratch.children.run(asked).output).rstrip("\n"))
+    if os.access(join(hooks, "pre-commit"), os.X_OK):
+        work_tree = join(dirname(scratch.env["GIT_INDEX_FILE"]), "tree")
+        os.mkdir(work_tree)
+        scratch.run(f"--work-tree={work_tree}", "checkout-index", "--all", "--index")
+        env = scratch.env | {"GIT_DIR": git_folders(scratch.root)[0], "GIT_WORK_TREE": work_tree}
+        argv = ["git", "-c", f"core.hooksPath={hooks}", "hook", "run", "pre-commit"]
+        finished = scratch.children.run(Command(argv, env, work_tree))
         if finished.status:
-            cause = f"The pre-commit hook rejected the merge: {' '.join(finished.errors.split())[:2000]}."
+            cause = f"The pre-commit hook rejected the merge: {one_line(finished.errors)[:2000]}."
             raise refusal("hook_rejected", cause, "Mend that, or pick the other side.")
 
 
-def check_choices(choices: Mapping[str, str], conflicts: Mapping[str, Conflict]) -> None:
-    fix = f"Name each conflict once: {json.dumps(sorted(conflicts))}."
-    if unknown := sorted(choices.keys() - conflicts.keys()):
-        raise refusal("bad_arguments", f"Not in conflict: {', '.join(unknown)}.", fix)
-    if missing := sorted(conflicts.keys() - choices.keys()):
-        raise refusal("bad_arguments", f"No resolution for: {', '.join(missing)}.", fix)
-
-
-def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
+def commit_merge(git: Git, heads: Heads, choices: Choices) -> str:
     """A commit that holds both heads, made with plumbing so that the post-commit hook, which pushes, never runs."""
     with scratch_git(git, keep_objects=True) as scratch:
         tree, conflicts = try_merge(scratch, heads)
@@ -2978,108 +3253,453 @@ def commit_merge(git: Git, heads: Heads, choices: Mapping[str, str]) -> str:
             return heads.remote if heads.base == heads.local else heads.local
         tree = settle(scratch, tree, conflicts, choices)
         run_pre_commit(scratch)
-        if not all(git.attempt("config", key).output for key in ("user.name", "user.email")):
-            scratch.argv = [*scratch.argv, "-c", "user.name=memfs_search", "-c", "user.email=memfs_search@localhost"]
-        message = "Merge remote memory\n\n" + "".join(f"{label}: kept {choices[label]}\n" for label in sorted(choices))
-        parents = ("-p", heads.local, "-p", heads.remote)
-        return decode(scratch.output("commit-tree", "--no-gpg-sign", *parents, tree, stdin=encode(message))).strip()
+    has_identity = git.attempt("config", "user.name") and git.attempt("config", "user.email")
+    identity = () if has_identity else ("-c", "user.name=memfs_search", "-c", "user.email=memfs_search@localhost")
+    message = "Merge remote memory\n\n" + "".join(f"{label}: kept {choices[label]}\n" for label in sorted(choices))
+    return git.run(
+        *identity, "commit-tree", "--no-gpg-sign", "-p", heads.local, "-p", heads.remote, tree, stdin=message
+    )
 
 
 def check_writable(git: Git, paths: set[str]) -> None:
     """Git would only meet these obstacles after it had changed some files."""
-    for ref in ("HEAD", git.line("symbolic-ref", "HEAD")):
-        lock = os.path.join(git.root, git.line("rev-parse", "--git-path", ref) + ".lock")
-        if os.path.exists(lock):
+    for folder, ref in zip(git_folders(git.root), ("HEAD", git.run("symbolic-ref", "HEAD"))):
+        if exists(lock := join(folder, ref + ".lock")):
             raise refusal("git_failed", f"{lock} exists.", "Wait for the git that made it, or delete it.")
     for path in paths:
-        folder = os.path.dirname(os.path.join(git.root, path))
-        while not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
-        if not os.access(folder, os.W_OK):
+        if not os.access(folder := nearest_folder(join(git.root, path)), os.W_OK):
             raise refusal("io_error", f"{folder} cannot be written.", "Check its permissions.")
 
 
-def fast_forward(git: Git, git_dir: str, old: str, new: str, paths: set[str]) -> None:
+def fast_forward(git: Git, pending: str, commit: str, paths: set[str]) -> None:
     """Git itself moves the tree, and refuses to overwrite anyone's edit. Nothing is ever rolled back."""
-    import signal
-
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for ending in ENDINGS:
         signal.signal(ending, signal.SIG_IGN)  # This is the last step, and stopping git in it would do harm.
-    pending = os.path.join(git_dir, PENDING_MERGE)
-    write_file(pending, f"{old} {new}".encode())
     try:
-        git.output(*FAST_FORWARD, new)
+        git.run(*FAST_FORWARD, commit)
     except MemfsError as error:
-        if "would be overwritten" not in error.cause and paths.intersection(git.uncommitted()):
-            raise half_merged(new, error.cause) from None
+        was_refused = "would be overwritten" in error.cause
+        if not was_refused and paths.intersection(git.uncommitted()):
+            raise half_merged(commit, error.cause) from None
         os.remove(pending)
-        code = "dirty_tree" if "would be overwritten" in error.cause else error.code
-        raise refusal(code, error.cause, "Commit or move what `git status --ignored` lists, and try again.") from None
+        fix = "Commit or move what `git status --ignored` lists, and try again."
+        raise refusal("dirty_tree" if was_refused else error.code, error.cause, fix) from None
     os.remove(pending)
 
 
-def sync_resolve(git: Git, choices: Mapping[str, str]) -> Json:
-    git_dir = git.line("rev-parse", "--absolute-git-dir")
-    with letta_lock(os.path.join(git_dir, "letta-memory-operation.lock")):
+def sync_resolve(git: Git, choices: Choices) -> SyncResolved:
+    git_dir = git_folders(git.root)[0]
+    with letta_lock(join(git_dir, "letta-memory-operation.lock")):
         heads = find_heads(git)
         check_ready_to_merge(git, git_dir, heads)
         commit = commit_merge(git, heads, choices)
-        before, after = tree_entries(git, heads.local), tree_entries(git, commit)
-        check_writable(git, differing(before, after))
-        fast_forward(git, git_dir, heads.local, commit, differing(before, after))
-    created, deleted = after.keys() - before.keys(), before.keys() - after.keys()
-    changes = {"created": created, "updated": differing(before, after) - created - deleted, "deleted": deleted}
-    return {"ok": True, **{key: sorted(map(label_of, paths)) for key, paths in changes.items()}, "commit": commit}
+        before = git.tree(heads.local)
+        after = git.tree(commit)
+        changed = differing(before, after)
+        check_writable(git, changed)
+        pending = join(git_dir, PENDING_MERGE)
+        write_file(pending, f"{heads.local} {commit}")
+        fast_forward(git, pending, commit, changed)
+    updated = changed.intersection(before, after)
+    return SyncResolved(labels(changed.difference(before)), labels(updated), labels(changed.difference(after)), commit)
 
 
-# ==== 24. Arguments (pure) ============================================================================================
+# ==== 10. Commands ====================================================================================================
 
+# ---- Filters ----
+
+Test = Callable[[Entry], object]
+
+
+def path_test(patterns: Sequence[str], root: str) -> Test:
+    """Whether a path is, or is inside, one of the patterns. As in git, * crosses folders."""
+    import fnmatch
+
+    globs = []
+    for given in patterns:
+        pattern = caseless(os.path.normpath((given + "/").removeprefix(root + "/")).strip("/"))
+        if pattern == ".":
+            return bool
+        literal = re.sub(r"([*?\[])", r"[\1]", pattern)  # A name may hold glob characters.
+        forms = {literal, pattern, pattern.replace("**/", "")}
+        if "/" not in pattern and literal != pattern:  # A bare glob matches at any depth.
+            forms.add(f"*/{pattern}")
+        endings = ["/*"] if given.endswith("/") else ["/*", "", ".md"]
+        globs += [form + ending for form in forms for ending in endings]
+    matches = re.compile("|".join(map(fnmatch.translate, globs))).match
+    return lambda note: matches(caseless(note.path))
+
+
+def exclude_test(patterns: Sequence[str], root: str) -> Test:
+    matches = path_test(patterns, root)
+    return lambda note: not matches(note)
+
+
+def where_test(pairs: Sequence[str], root: str) -> Test:
+    """Fields under `metadata:` count as the note's own, where it has none of that name."""
+    wanted = [[caseless(side.strip()) for side in pair.split("=", 1)] for pair in pairs]
+
+    def test(note: Entry) -> bool:
+        fields = {caseless(key): values for key, values in json.loads(note.fields).items()}
+        return all(
+            value in (caseless(held.strip()) for held in fields.get(key) or fields.get(f"metadata.{key}", ()))
+            for key, value in wanted
+        )
+
+    return test
+
+
+def day_of(note: Entry) -> str:
+    return (note.day or note.updated)[:10]
+
+
+class Argument(NamedTuple):
+    kind: str  # a JSON Schema type, or "date"
+    help: str
+    metavar: str = ""
+    choices: Collection[str] = ()
+
+
+class Filter(NamedTuple):
+    test: Callable[[Any, str], Test]  # from the argument's value, and the memory folder
+    argument: Argument
+
+
+FILTERS = {
+    "path": Filter(path_test, Argument("array", "Only these folders or globs", "GLOB")),
+    "exclude": Filter(exclude_test, Argument("array", "Not these folders or globs", "GLOB")),
+    "where": Filter(where_test, Argument("array", "Only notes with this frontmatter, each as key=value", "KEY=VALUE")),
+    "since": Filter(
+        lambda day, _: lambda note: day_of(note) >= day,
+        Argument("date", "Only notes dated on or after YYYY-MM-DD", "DATE"),
+    ),
+    "until": Filter(
+        lambda day, _: lambda note: day_of(note) <= day,
+        Argument("date", "Only notes dated on or before YYYY-MM-DD", "DATE"),
+    ),
+}
+
+
+def filters_in(request: Request) -> list[str]:
+    return [name for name in FILTERS if getattr(request, name)]
+
+
+def passing(notes: Iterable[Entry], request: Request, root: str) -> list[Entry]:
+    for name in filters_in(request):
+        notes = filter(FILTERS[name].test(getattr(request, name), root), notes)
+    return list(notes)
+
+
+# ---- Search ----
+
+MAX_NAMED_FILES = 5  # in one warning
+MAX_OLDER_VERSIONS = 3
+NO_FILES_LEFT = Notice("no_files", "The filters leave no files to search. Widen or drop them.")
+
+
+class Workspace:
+    """All that is kept between calls for one memory."""
+
+    def __init__(self, root: str, cache: str, env: Env, stemmer: Stemmer, progress: Callable[[], None]) -> None:
+        self.root = root
+        self.cache = cache
+        self.env = env
+        self.found_by = ""
+        self.children = Children()
+        self.notes, self.with_assets = (
+            Index(Source(root, assets, lambda: last_commits(self.git()), progress), cache, stemmer)
+            for assets in (False, True)
+        )
+        self.qmd = Qmd(QmdStore(root, cache, env, self.children))
+
+    def git(self) -> Git:
+        return open_git(self.root, self.env, self.children)
+
+    def index_for(self, request: Request) -> Index:
+        return self.with_assets if request.assets else self.notes
+
+    def close(self) -> None:
+        self.children.cancel()
+        self.qmd.close()
+        self.notes.close()
+        self.with_assets.close()
+
+
+def problems_in(mirror: Mirror) -> list[Problem]:
+    return sorted(mirror.tables.problems() + mirror.skipped)
+
+
+def problem_notices(problems: list[Problem]) -> Iterator[Notice]:
+    for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
+        if named := [f"{problem.path} ({problem.cause})" for problem in problems if problem.skipped == skipped]:
+            count = counted(len(named), "file")
+            if len(named) > MAX_NAMED_FILES:
+                named[MAX_NAMED_FILES:] = [f"and {len(named) - MAX_NAMED_FILES:,} more, which status lists"]
+            yield Notice("skipped", f"{verb} {count}: {'; '.join(named)}.")
+
+
+def date_notices(mirror: Mirror, notes: list[Entry]) -> Iterator[Notice]:
+    """Why a filter by date may be wrong."""
+    if unclear := sorted(note.path for note in notes if not note.day and "date" in json.loads(note.fields)):
+        cause = f"The date in {', '.join(unclear[:MAX_NAMED_FILES])} is ambiguous or unreadable"
+        yield Notice("dates", f"{cause}, so its last change counted. Write it as YYYY-MM-DD.")
+    if mirror.git_error:
+        yield Notice("dates", f"Dates come from modification times. {mirror.git_error}")
+    yield from shallow_notices(mirror.source.root)
+
+
+def admit(mirror: Mirror, request: Request) -> tuple[Admitted, Notices]:
+    if not filters_in(request):
+        return None, ()
+    root = mirror.source.root
+    notes = passing(mirror.tables.entries(), request._replace(since="", until=""), root)
+    admitted = {note.id for note in passing(notes, Request(since=request.since, until=request.until), root)}
+    notices = tuple(date_notices(mirror, notes)) if request.since or request.until else ()
+    return admitted, notices if admitted else (*notices, NO_FILES_LEFT)
+
+
+def describe_files(query: Query, files: list[list[Hit]], request: Request, budget: int) -> Iterator[Item]:
+    """As many as the budget buys."""
+    for best, *others in files:
+        if budget <= 0:
+            return
+        if request.files_only:
+            budget -= len(best.note.path)
+            yield FileName(best.note.path)
+            continue
+        room = min(budget, FULL_CHARS if request.full else SNIPPET_CHARS)
+        result = describe(query, best, room, request.full)
+        if best.note.commit:
+            result = result._replace(
+                also=tuple(describe(query, hit, room, False) for hit in others[:MAX_OLDER_VERSIONS])
+            )
+        budget -= len(result.snippet) + len(result.path) + len(result.description)
+        yield result
+
+
+def ranked_reply(root: str, request: Request, query: Query, files: list[list[Hit]], notices: Notices) -> Reply:
+    for word, better in query.corrections.items():
+        notices += (Notice("correction", f'"{word}" occurs nowhere; searched for "{better}".'),)
+    if not words_of(request.query):
+        notices += (Notice("query", "The query holds no words, and punctuation alone is not indexed."),)
+
+    def reply(budget: int) -> SearchReport:
+        results = list(describe_files(query, files, request, budget))
+        cut = ", ".join(result.path for result in results if isinstance(result, Result) and result.cut)
+        warnings = (*notices, Notice("cut", f"Cut around the match: {cut}.")) if cut else notices
+        echo = shortened(request.query, max(budget, 40))
+        omitted = len(files) - len(results)
+        return SearchReport(
+            echo, request.mode, root, results, query.unknown, warnings, query.corrections, request.action, omitted
+        )
+
+    return reply
+
+
+def search(space: Workspace, request: Request) -> Reply:
+    index = space.index_for(request)
+    nearest: list[str] = []
+    qmd_notices: Notices = ()
+    if request.mode != "keyword":
+        try:
+            space.qmd.store.program()  # Fail before any passage is cut.
+            index.use(space.qmd.survey)
+            nearest, qmd_notices = space.qmd.nearest(request.query)
+        except MemfsError as error:
+            request = request._replace(mode="keyword")
+            qmd_notices = (Notice("qmd", f"Keyword results only. {error}"),)
+
+    def answer(mirror: Mirror) -> Reply:
+        admitted, notices = admit(mirror, request)
+        notices = (*qmd_notices, *problem_notices(problems_in(mirror)), *notices)
+        query = Planner(mirror.tables).plan(request.query)
+        pools = keyword_pools(mirror.tables, query, admitted)
+        first = next(pools, [])
+        vector = (
+            [hit for hit in space.qmd.hits(nearest, mirror, query) if admitted is None or hit.note.id in admitted]
+            if nearest
+            else []
+        )
+        # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
+        if request.mode == "semantic" and not qmd_notices:
+            first = vector + [hit._replace(score=1 / rank) for rank, hit in enumerate(first, len(vector) + 1)]
+        elif request.mode != "keyword":
+            first = fuse(query, first, vector)
+        files = best_files(chain(first, chain.from_iterable(pools)), request.limit)
+        if request.mode == "semantic" and len(files) > len(vector) and not qmd_notices:
+            cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(vector), 'file')}"
+            notices += (Notice("qmd", f"{cause}; keyword results fill the rest."),)
+        return ranked_reply(space.root, request, query, files, notices)
+
+    return index.use(answer)
+
+
+# ---- History ----
+
+
+def as_it_was(reader: Child, note: Entry, removal: Removal) -> Entry:
+    """With the frontmatter that its file had, and the heading that the text stood under."""
+    text = note_text(note.path, read_blob(reader, removal.blob))[0] or ""
+    old = parse_note(note.path, text)
+    above = cut_blocks("\n".join(text.split("\n")[old.blocks[0][1].count("\n") : removal.line]))
+    headings = ["", *(block for kind, block in above if kind == HEADING)]
+    return note._replace(description=old.description, fields=json.dumps(old.fields), title=heading_text(headings[-1]))
+
+
+def history(space: Workspace, request: Request) -> Reply:
+    """Index what commits removed, and search that."""
+    git = space.git()
+    commits = {commit.commit: commit for commit in read_commits(git)}
+    patches, notices = read_patches(git, request.assets)
+    notices += shallow_notices(git.root)
+    if request.mode != "keyword":
+        notices += (Notice("qmd", "History is searched by keyword only."),)
+    removals = dict(enumerate(find_removals(patches), 1))
+    notes = [
+        Entry(number, path, day=commits[commit].date, commit=commits[commit])
+        for number, (commit, path, *_) in removals.items()
+    ]
+    past = Writer(Tables(space.notes.stemmer))
+    with closing(past.tables.db), git.children.stream(git.command("cat-file", "--batch-command")) as reader:
+
+        def recall(note: Entry) -> Entry:
+            return as_it_was(reader, note, removals[note.id])
+
+        admitted = {
+            note.id: note for note in passing(map(recall, notes) if request.where else notes, request, space.root)
+        }
+        for number, entry in admitted.items():
+            note = parse_note(entry.path, removals[number].text)._replace(day=entry.day)
+            past.store(note, list(cut_pages(note, removals[number].line)), note_id=number)
+        past.commit()
+        query = space.index_for(request).use(lambda present: Planner(past.tables, present.tables).plan(request.query))
+        files = best_files(chain.from_iterable(keyword_pools(past.tables, query, None)), request.limit)
+        files = [
+            [hit._replace(note=recall(admitted[hit.note.id])) for hit in hits[: 1 + MAX_OLDER_VERSIONS]]
+            for hits in files
+        ]
+    if notes and not admitted:
+        notices += (NO_FILES_LEFT,)
+    return ranked_reply(space.root, request._replace(mode="keyword"), query, files, notices)
+
+
+# ---- Status and upkeep ----
+
+
+def qmd_presence(env: Env) -> str:
+    return "available" if find_qmd(env) else "not found"
+
+
+def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
+    qmd = space.qmd
+    try:
+        report = report._replace(qmd_version=qmd.store.version(), qmd_model=chosen_model(space.env))
+        space.notes.use(qmd.survey)
+        report = report._replace(qmd_passages=len(qmd.wanted), qmd_pending=qmd.pending())
+        qmd.model()
+    except MemfsError as error:
+        return report._replace(semantic=f"not ready. {error}")
+    pending = report.qmd_pending
+    return report._replace(semantic=f"{counted(pending, 'passage')} await embedding" if pending else "ready")
+
+
+def status(space: Workspace, request: Request) -> Reply:
+    index = space.notes
+    count, layout, problems = index.use(lambda it: (it.tables.note_count(), it.tables.layout(), problems_in(it)))
+    try:
+        sync = sync_summary(space.git()) if is_repository(space.root) else "not a git repository"
+    except (MemfsError, OSError) as error:
+        sync = f"unknown. {error}"
+    report = StatusReport(
+        space.root,
+        True,
+        qmd_presence(space.env),
+        count,
+        problems,
+        (),
+        found_by=space.found_by,
+        layout="MEMORY.md (root notes are core)" if layout == "root" else "system/ (its notes are core)",
+        index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file,
+        sync=sync,
+    )
+    report = with_qmd_status(space, report)
+    return lambda budget: report._replace(skipped=problems[:budget], omitted=len(problems[budget:]))
+
+
+def reindex(space: Workspace) -> Done:
+    remove_folder(space.cache)
+    left = filter(exists, (space.cache, join(space.root, ".git", "memfs-search")))
+    warnings = tuple(Notice("cache", f"Could not delete all of {cache}. Check whose it is.") for cache in left)
+    count = space.notes.use(lambda mirror: mirror.tables.note_count())
+    return Done(f"Indexed {counted(count, 'file')} in {space.root}.", markdown_files=count, warnings=warnings)
+
+
+def qmd_setup(space: Workspace, say: Say) -> Done:
+    qmd = space.qmd
+    qmd.store.program()
+    model = chosen_model(space.env)
+    if is_remote(model) and not model_files(space.env, model):
+        qmd.store.download(model, say)
+    space.notes.use(qmd.survey)
+    total = len(qmd.wanted)
+    has_moved = changing(qmd.pending)
+    while pending := qmd.catch_up(2):
+        if has_moved():
+            say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
+    qmd.nearest("memory")  # Ready means that a query works.
+    return Done(f"Semantic search is ready: {counted(total, 'passage')}.", passages=total, model=model)
+
+
+# ---- The tool's arguments ----
+
+
+class ToolAction(NamedTuple):
+    run: Callable[[Workspace, Request], Reply]
+    help: str  # for its flag on the command line
+    takes_query: bool = True
+
+
+TOOL_ACTIONS = {
+    "search": ToolAction(search, ""),
+    "status": ToolAction(status, "show which memory is searched, and what is skipped", takes_query=False),
+    "history": ToolAction(history, "search text that commits deleted or overwrote"),
+}
 TOOL_DESCRIPTION = (
     "Search your own memory files (MemFS), including those not in your prompt. Returns the best files with the "
     "passages that answer. Search before saying that you do not know or remember something, and before writing a new "
     "memory, so that you update the note you have. After a miss, try other or fewer words, mode=hybrid, or "
     "action=history. Read-only."
 )
-
-
-class Argument(NamedTuple):
-    kind: str  # a JSON Schema type, or "date"
-    help: str
-    choices: Sequence[str] = ()
-
-
-MODES = ("keyword", "semantic", "hybrid")
 # The tool's schema, the command's options and the checks all come from this table; the defaults are Request's.
 ARGUMENTS = {
-    "action": Argument("string", "history searches deleted or overwritten text", ("search", "status", "history")),
-    "query": Argument("string", 'Words or a question, as plain text. Files holding a "quoted phrase" come first'),
-    "mode": Argument("string", "semantic and hybrid also match by meaning (need QMD)", MODES),
-    "limit": Argument("integer", f"Most files to return, up to {MAX_RESULTS}"),
+    "action": Argument("string", "history searches deleted or overwritten text", choices=TOOL_ACTIONS),
+    "query": Argument(
+        "string", 'Words or a question, as plain text. Files holding a "quoted phrase" come first', "TEXT"
+    ),
+    "mode": Argument(
+        "string", "semantic and hybrid also match by meaning (need QMD)", choices=("keyword", "semantic", "hybrid")
+    ),
+    "limit": Argument("integer", f"Most files to return, up to {MAX_RESULTS}", "N"),
     "files_only": Argument("boolean", "Paths alone"),
     "full": Argument("boolean", f"Each file's body, up to {FULL_CHARS} characters, instead of a snippet"),
-    "path": Argument("array", "Only these folders or globs"),
-    "exclude": Argument("array", "Not these folders or globs"),
-    "where": Argument("array", "Only notes with this frontmatter, each as key=value"),
-    "since": Argument("date", "Only notes dated on or after YYYY-MM-DD"),
-    "until": Argument("date", "Only notes dated on or before YYYY-MM-DD"),
+    **{name: row.argument for name, row in FILTERS.items()},
     "assets": Argument("boolean", "Also search other text files by content, and binary files by name"),
-    "max_chars": Argument("integer", "Budget for the whole answer"),
-    "format": Argument("string", "Form of the answer", ("text", "json")),
+    "max_chars": Argument("integer", "Budget for the whole answer", "N"),
+    "format": Argument("string", "Form of the answer", choices=("text", "json")),
 }
-BOOLEAN_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def bad_arguments(cause: str, fix: str) -> MemfsError:
-    return MemfsError("bad_arguments", cause, fix)
 
 
 def tool_schema() -> Json:
-    properties: Json = {}
-    for name, (kind, description, choices) in ARGUMENTS.items():
-        default = Request._field_defaults[name]
-        extras = {"enum": list(choices), "items": kind == "array" and {"type": "string"}, "default": default}
-        properties[name] = {"type": "string" if kind == "date" else kind, "description": description}
-        properties[name] |= {key: value for key, value in extras.items() if value}
+    properties = {}
+    for name, argument in ARGUMENTS.items():
+        facts = {
+            "type": argument.kind.replace("date", "string"),
+            "description": argument.help,
+            "enum": list(argument.choices),
+            "items": argument.kind == "array" and {"type": "string"},
+            "default": Request._field_defaults[name],
+        }
+        properties[name] = {key: value for key, value in facts.items() if value}
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
@@ -3092,440 +3712,145 @@ def parse_json(data: bytes, what: str) -> Any:
         raise bad_arguments(f"{what} is not valid JSON ({error}).", "See --help for examples.") from None
 
 
-def coerce(argument: Argument, value: object) -> object:
-    """The value in its proper type, or ValueError with what is allowed. Hosts pass on whatever a model wrote."""
-    text = str(value).strip() if isinstance(value, (str, int, float)) else ""
-    if argument.choices:
-        if text.lower() in argument.choices:
-            return text.lower()
-        raise ValueError(f"one of {', '.join(argument.choices)}")
-    if argument.kind == "boolean":
-        if text.lower() in BOOLEAN_WORDS:
-            return BOOLEAN_WORDS[text.lower()]
-        raise ValueError("true or false")
-    if argument.kind == "integer":
-        if re.fullmatch(r"\+?0*[1-9][0-9]{0,17}(?:\.0*)?", text):
-            return int(text.partition(".")[0])
-        raise ValueError("a whole number, 1 or more")
-    if argument.kind == "date":
-        return coerce_date(text)
-    if argument.kind == "array":
-        items: list[Any] = value if isinstance(value, list) else [value]
-        if len(items) <= MAX_LIST_ITEMS and all(isinstance(item, str) and len(item) < 1_000 for item in items):
-            return [item.strip() for item in items if item.strip()]
-        raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
-    if isinstance(value, (bool, list, dict)):
+def read_string(value: object) -> str:
+    if type(value) not in (str, int, float):
         raise ValueError("a string")
-    return text
+    return str(value).strip()
 
 
-def coerce_date(text: str) -> str:
+def read_choice(value: object, choices: Collection[str]) -> str:
+    if (choice := str(value).strip().lower()) not in choices:
+        raise ValueError(f"one of {', '.join(choices)}")
+    return choice
+
+
+def read_boolean(value: object) -> bool:
+    return read_choice(value, ("true", "false", "yes", "no", "1", "0")) in ("true", "yes", "1")
+
+
+def read_integer(value: object) -> int:
+    if whole := re.fullmatch(r"\s*\+?(0*[1-9][0-9]{0,17})(?:\.0*)?\s*", str(value)):
+        return int(whole[1])
+    raise ValueError("a whole number, 1 or more")
+
+
+def read_array(value: object) -> list[str]:
+    items: list[Any] = value if isinstance(value, list) else [value]
+    if len(items) > MAX_LIST_ITEMS or not all(isinstance(item, str) and len(item) < 1_000 for item in items):
+        raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
+    return [item.strip() for item in items if item.strip()]
+
+
+def read_date(value: object) -> str:
     import datetime
 
-    readings = [text] if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else find_dates(text[:40])
-    if len(readings) == 1:
-        with suppress(ValueError):
-            return datetime.date.fromisoformat(readings[0]).isoformat()
+    text = str(value).strip()[:40]
+    with suppress(ValueError):
+        [reading] = [text] if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else find_dates(text)
+        return datetime.date.fromisoformat(reading).isoformat()
     raise ValueError("a date, as YYYY-MM-DD")
+
+
+# Hosts pass on whatever a model wrote. Each reader gives the proper type, or raises ValueError with what is allowed.
+READERS: dict[str, Callable[[object], object]] = {
+    "string": read_string,
+    "boolean": read_boolean,
+    "integer": read_integer,
+    "array": read_array,
+    "date": read_date,
+}
+
+
+def read_argument(name: str, value: object) -> Any:
+    argument = ARGUMENTS[name]
+    try:
+        return read_choice(value, argument.choices) if argument.choices else READERS[argument.kind](value)
+    except ValueError as allowed:
+        given = "that" if isinstance(value, (list, dict)) else shortened(json.dumps(value), 60)
+        raise bad_arguments(f"{name} cannot be {given}.", f"It must be {allowed}.") from None
+
+
+def check_request(request: Request) -> None:
+    if not request.query and TOOL_ACTIONS[request.action].takes_query:
+        raise bad_arguments("The query is empty.", "Give words to search for, or ask for status.")
+    if len(request.query) > MAX_QUERY_CHARS:
+        raise bad_arguments(f"The query is over {MAX_QUERY_CHARS:,} characters.", "Send its key words.")
+    if any(pair.find("=") < 1 for pair in request.where):
+        raise bad_arguments("A where filter is not key=value.", "Write it like type=person.")
+    if request.until and request.since > request.until:
+        raise bad_arguments("since is after until.", "Swap them.")
 
 
 def parse_request(arguments: object) -> Request:
     if not isinstance(arguments, dict):
         raise bad_arguments("The arguments are not a JSON object.", 'Send one like {"query": "deploy steps"}.')
-    values: Json = {}
-    for name, value in arguments.items():
-        if name not in ARGUMENTS:
-            raise bad_arguments(f"Unknown argument '{shortened(name, 60)}'.", f"Allowed: {', '.join(ARGUMENTS)}.")
-        if value is not None and value != "":
-            try:
-                values[name] = coerce(ARGUMENTS[name], value)
-            except ValueError as allowed:
-                given = "that" if isinstance(value, (list, dict)) else shortened(json.dumps(value), 60)
-                raise bad_arguments(f"{name} cannot be {given}.", f"It must be {allowed}.") from None
-    request = Request(**values)
-    if not request.query and request.action != "status":
-        raise bad_arguments("The query is empty.", "Give words to search for, or ask for status.")
-    if len(request.query) > MAX_QUERY_CHARS:
-        raise bad_arguments(f"The query is over {MAX_QUERY_CHARS:,} characters.", "Send its key words.")
-    if any(not pair.partition("=")[0] or "=" not in pair for pair in request.where):
-        raise bad_arguments("A where filter is not key=value.", "Write it like type=person.")
-    if request.until and request.since > request.until:
-        raise bad_arguments("since is after until.", "Swap them.")
+    if unknown := arguments.keys() - ARGUMENTS:
+        raise bad_arguments(f"Unknown argument '{shortened(min(unknown), 60)}'.", f"Allowed: {', '.join(ARGUMENTS)}.")
+    request = Request(
+        **{name: read_argument(name, value) for name, value in arguments.items() if value not in (None, "")}
+    )
+    check_request(request)
     return request
 
 
-def parse_resolutions(text: str) -> dict[str, str]:
-    """The chosen side by label."""
-    items, choices = parse_json(encode(text), "--resolutions"), {}
+def parse_resolutions(text: str) -> Choices:
+    example = '[{"label": "system/persona", "resolution": "file"}]'
+    wrong_form = bad_arguments("--resolutions has the wrong form.", f"Write {example}, with file or block.")
+    items = parse_json(encode(text), "--resolutions")
+    choices = {}
     for item in items if isinstance(items, list) else [None]:
-        if not (isinstance(item, dict) and isinstance(item.get("label"), str) and item.get("resolution") in SIDES):
-            example = '[{"label": "system/persona", "resolution": "file"}]'
-            raise bad_arguments("--resolutions has the wrong form.", f"Write {example}, with file or block.")
-        if item["label"] in choices:
-            raise bad_arguments(f"The label {item['label']} is repeated.", "Name each conflict once.")
-        choices[item["label"]] = item["resolution"]
+        if not (isinstance(item, dict) and isinstance(label := item.get("label"), str)):
+            raise wrong_form
+        if label in choices:
+            raise bad_arguments(f"The label {label} is repeated.", "Name each conflict once.")
+        if item.get("resolution") not in ("file", "block"):
+            raise wrong_form
+        choices[label] = item["resolution"]
     return choices
 
 
-# ==== 25. Filters (pure) ==============================================================================================
-
-
-def path_test(patterns: Sequence[str], root: str) -> Callable[[str], object]:
-    """Whether a path is, or is inside, one of the patterns. As in git, * crosses folders."""
-    import fnmatch
-
-    globs = []
-    for given in patterns:
-        pattern = caseless(os.path.normpath((given + "/").removeprefix(root + "/")).strip("/"))
-        literal = "*" if pattern == "." else re.sub(r"([*?\[])", r"[\1]", pattern)  # A name may hold glob characters.
-        forms = {literal, pattern, pattern.replace("**/", "")}
-        if "/" not in pattern and literal != pattern:  # A bare glob matches at any depth.
-            forms.add(f"*/{pattern}")
-        globs += [form + ending for form in forms for ending in ("", "/*", ".md")]
-    matches = re.compile("|".join(map(fnmatch.translate, globs))).match
-    return lambda path: matches(caseless(path))
-
-
-class Filter:
-    """A request's path, exclude, where, since and until."""
-
-    def __init__(self, request: Request, root: str) -> None:
-        self.request = request
-        self.is_set = any((request.path, request.exclude, request.where, request.since, request.until))
-        self.facts = [fact(*pair.split("=", 1)) for pair in request.where]
-        self.included = path_test(request.path, root) if request.path else None
-        self.excluded = path_test(request.exclude, root) if request.exclude else None
-
-    def admits_path(self, path: str) -> bool:
-        return bool(not self.included or self.included(path)) and not (self.excluded and self.excluded(path))
-
-    def admits_facts(self, facts: str) -> bool:
-        return all(wanted in facts for wanted in self.facts)
-
-    def admits_day(self, day: str) -> bool:
-        return self.request.since <= day[:10] <= (self.request.until or "9999")
-
-
-# ==== 26. Search commands =============================================================================================
-
-MAX_NAMED_FILES = 5  # in one warning
-MAX_LINKS_FOLLOWED = 8
-MAX_OLDER_VERSIONS = 3
-MAX_VERSIONS_CHECKED = 300
-NO_FILES_LEFT = "The filters leave no files to search. Widen or drop them."
-
-
-class Workspace:
-    """All that is kept between calls for one memory."""
-
-    def __init__(self, root: str, cache: str, env: Env, stemmer: Stemmer, progress: Callable[[], None]) -> None:
-        self.root, self.cache, self.env, self.children = root, cache, env, Children()
-        # Assets have an index of their own, so that they neither slow nor sway a plain search.
-        self.notes, self.with_assets = (
-            Index(root, os.path.join(self.cache, name), name == "assets.sqlite", stemmer, progress)
-            for name in ("notes.sqlite", "assets.sqlite")
-        )
-        self.qmd = Qmd(QmdStore(root, os.path.join(self.cache, "qmd"), env, self.children))
-
-    def git(self) -> Git:
-        return Git(self.root, self.env, self.children)
-
-    def index_for(self, request: Request) -> Index:
-        return self.with_assets if request.assets else self.notes
-
-    def close(self) -> None:
-        self.children.cancel()
-        self.qmd.close()
-        self.notes.close()
-        self.with_assets.close()
-
-
-def change_days(space: Workspace, paths: list[str], warnings: list[str]) -> dict[str, str]:
-    """When each file last changed. A fresh clone gives every file today's time, so git comes first."""
-    days: dict[str, str] = {}
-    try:
-        days = commit_days(space.git()) if paths and is_repository(space.root) else {}
-    except MemfsError as error:
-        warnings.append(f"Dates come from modification times. {error}")
-    for path in filterfalse(days.__contains__, paths):
-        with suppress(OSError, OverflowError):
-            seconds = os.lstat(os.fsencode(space.root) + b"/" + encode(path)).st_mtime
-            days[path] = time.strftime("%Y-%m-%d", time.localtime(seconds))
-    return days
-
-
-def admitted_notes(space: Workspace, tables: Tables, request: Request, warnings: list[str]) -> set[int] | None:
-    """Ids of the notes that pass the filters; None if there are no filters."""
-    if not (test := Filter(request, space.root)).is_set:
-        return None
-    rows = tables.db.execute("SELECT path, id, day, facts FROM notes WHERE NOT skipped")
-    notes = {decode(row[0]): row[1:] for row in rows if not request.where or test.admits_facts(row[3])}
-    if request.path or request.exclude:
-        notes = {path: notes[path] for path in filter(test.admits_path, notes)}
-    if request.since or request.until:
-        undated = [path for path, (_, day, _) in notes.items() if not day]
-        if unclear := sorted(path for path in undated if has_field(notes[path][2], "date"))[:MAX_NAMED_FILES]:
-            cause = f"The date in {', '.join(unclear)} is ambiguous or unreadable, so its last change counted."
-            warnings.append(f"{cause} Write it as YYYY-MM-DD.")
-        days = change_days(space, undated, warnings)
-        notes = {path: row for path, row in notes.items() if test.admits_day(row[1] or days.get(path, ""))}
-    if not notes:
-        warnings.append(NO_FILES_LEFT)
-    return {row[0] for row in notes.values()}
-
-
-def find_candidates(tables: Tables, query: Query, admitted: set[int] | None, limit: int) -> list[Candidate]:
-    """The best page of enough notes to fill the limit, and of those beyond it that could still move up."""
-    needed, pages = max(limit, DEFAULT_RESULTS), dict[int, int]()
-    for match in fts_queries(query):
-        best = 0.0
-        for page_id, score in tables.propose(match, 2 * (needed + SPARE_CANDIDATES), admitted):
-            best = best or score
-            if len(pages) >= needed + (SPARE_CANDIDATES if score >= CANDIDATE_CUTOFF * best else 0):
-                break
-            pages.setdefault(page_id >> PAGE_BITS, page_id)
-    return list(map(tables.load, pages.values()))
-
-
-def keyword_hits(tables: Tables, scorer: Scorer, admitted: set[int] | None) -> list[Hit]:
-    """The candidates in order, after following the best one's links."""
-    pool = {hit.candidate.note_id: hit for hit in scorer.hits if hit.score}
-    for source in scorer.order(pool.values())[:1]:
-        links = sorted(scorer.links(source).items(), key=lambda link: -link[1])
-        for target, fit in links[:MAX_LINKS_FOLLOWED]:
-            linked = tables.linked(source.candidate.path, target)
-            if linked and linked != source.candidate.note_id and (admitted is None or linked in admitted):
-                hit = pool.get(linked) or scorer.score(tables.load(linked << PAGE_BITS))
-                if hit.score:
-                    pool[linked] = follow_link(source, hit, fit)
-    return scorer.order(favour_recent(list(pool.values())))
-
-
-def fill_up(vector: list[Hit], keyword: list[Hit], limit: int, warnings: list[str]) -> list[Hit]:
-    found = {hit.candidate.path for hit in vector}
-    rest = [hit for hit in keyword if hit.candidate.path not in found][: max(0, limit - len(vector))]
-    if rest:
-        cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(vector), 'file')}"
-        warnings.append(f"{cause}; keyword results fill the rest.")
-    return vector + [hit._replace(score=1 / rank) for rank, hit in enumerate(rest, len(vector) + 1)]
-
-
-def problem_warnings(problems: list[Json]) -> Iterator[str]:
-    for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
-        if named := [f"{item['path']} ({item['cause']})" for item in problems if item["skipped"] == skipped]:
-            shown, rest = named[:MAX_NAMED_FILES], named[MAX_NAMED_FILES:]
-            more = f"; and {len(rest):,} more, which status lists" if rest else ""
-            yield f"{verb} {counted(len(named), 'file')}: {'; '.join(shown)}{more}."
-
-
-def search_report(root: str, request: Request, query: Query, results: list[Json], warnings: list[str]) -> Json:
-    warnings = warnings + query.warnings
-    if cut := [result["path"] for result in results if result.get("cut") and not request.files_only]:
-        warnings.append(f"Cut to {FULL_CHARS:,} characters around the match: {', '.join(cut)}.")
-    return {
-        "ok": True,
-        "query": request.query,
-        "mode": request.mode,
-        "memory_dir": root,
-        "results": [{"path": result["path"]} for result in results] if request.files_only else results,
-        "unknown_words": query.unknown[:MAX_QUERY_TERMS],
-        "warnings": warnings,
-    }
-
-
-def search(space: Workspace, request: Request) -> Json:
-    index, nearest, qmd_warnings = space.index_for(request), list[str](), list[str]()
-    if request.mode != "keyword":
-        try:
-            space.qmd.store.program()  # Fail before any passage is cut.
-            index.use(space.qmd.survey)
-            nearest, qmd_warnings = space.qmd.nearest(request.query)
-        except MemfsError as error:
-            request, qmd_warnings = request._replace(mode="keyword"), [f"Keyword results only. {error}"]
-
-    def answer(tables: Tables) -> Json:
-        warnings = [*qmd_warnings, *problem_warnings(index.problems(tables))]
-        query, admitted = QueryPlanner(request.query, tables).plan(), admitted_notes(space, tables, request, warnings)
-        scorer = Scorer(query, find_candidates(tables, query, admitted, request.limit))
-        hits = keyword_hits(tables, scorer, admitted)
-        if request.mode != "keyword":
-            vector = space.qmd.hits(nearest, tables, scorer)
-            vector = [hit for hit in vector if admitted is None or hit.candidate.note_id in admitted]
-            # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
-            if request.mode == "hybrid" or qmd_warnings:
-                hits = scorer.order(fuse(hits, vector, scorer.doubt(hits[0]) if hits else 1))
-            else:
-                hits = fill_up(vector, hits, request.limit, warnings)
-        results = [describe_hit(hit, scorer, request.full) for hit in hits[: request.limit]]
-        return search_report(space.root, request, scorer.query, results, warnings)
-
-    return index.use(answer)
-
-
-def forgotten_hits(git: Git, request: Request, removals: list[Removal], present: Tables) -> tuple[Scorer, list[Hit]]:
-    """Index what was removed, then check its best candidates against their old files and against today's memory."""
-    past, test, hits = Tables(present.analyser.stemmer), Filter(request, git.root), list[Hit]()
-    with closing(past.db), git.stream("cat-file", "--batch-command") as reader:
-        past.db.execute("BEGIN")
-        for removal in removals:
-            past.store(removal.path, removal_text(removal))
-        past.commit()
-        query = QueryPlanner(request.query, past, present).plan()
-        scorer = Scorer(query, find_candidates(past, query, None, 0))
-        proposals = chain(*(past.propose(match, len(removals) + 1) for match in fts_queries(query)))
-        for number in dict.fromkeys(page_id >> PAGE_BITS for page_id, _ in proposals):
-            removal = removals[number - 1]  # Note ids count from 1.
-            if not (old_text := note_text(removal.path, read_blob(reader, removal.blob))[0]):
-                continue
-            for note, candidate in recall(removal, old_text, present, past.analyser):
-                hit = scorer.score(candidate._replace(id=number << PAGE_BITS))
-                if hit.score and test.admits_facts(facts_of(note)):
-                    hits.append(hit)
-            enough = len({hit.candidate.path for hit in hits}) >= request.limit + SPARE_CANDIDATES
-            if enough or len(hits) >= MAX_VERSIONS_CHECKED:
-                break
-    return scorer, favour_recent(hits)
-
-
-def history(space: Workspace, request: Request) -> Json:
-    git, test = space.git(), Filter(request, space.root)
-    everything, warnings = read_removals(git, request.assets)
-    removals = [removal for removal in everything if test.admits_path(removal.path) and test.admits_day(removal.date)]
-    if everything and not removals:
-        warnings.append(NO_FILES_LEFT)
-    if request.mode != "keyword":
-        warnings.append("History is searched by keyword only.")
-    scorer, hits = space.index_for(request).use(lambda present: forgotten_hits(git, request, removals, present))
-
-    def describe(hit: Hit) -> Json:
-        removal, result = removals[hit.candidate.note_id - 1], describe_hit(hit, scorer, request.full)
-        snippet = re.sub(r"\n{3,}", "\n\n", result["snippet"])
-        return result | {"snippet": snippet, "commit": removal.commit, "date": removal.date, "subject": removal.subject}
-
-    results = []
-    for best in scorer.order(hits)[: request.limit]:
-        others = [hit for hit in hits if hit.candidate.path == best.candidate.path and hit is not best and hit.masks]
-        also = list(map(describe, sorted(others, key=lambda hit: -hit.score)[:MAX_OLDER_VERSIONS]))
-        results.append(describe(best) | ({"also": also} if also else {}))
-    report = search_report(space.root, request._replace(mode="keyword"), scorer.query, results, warnings)
-    return report | {"action": "history"}
-
-
-# ==== 27. Status and upkeep ===========================================================================================
-
-
-def qmd_presence(env: Env) -> str:
-    return "available" if find_qmd(env) else "not found"
-
-
-def missing_status(error: NoMemoryError, env: Env) -> Json:
-    facts = {"memory_dir": error.tried or None, "exists": False, "qmd": qmd_presence(env), "markdown_files": 0}
-    return {"ok": True, **facts, "problem": str(error), "skipped": [], "warnings": []}
-
-
-def qmd_status(space: Workspace) -> Json:
-    facts: Json = {}
-    try:
-        facts["qmd_version"] = qmd_version(space.qmd.store)
-        facts["qmd_model"] = chosen_model(space.env)
-        space.notes.use(space.qmd.survey)
-        facts["qmd_passages"], facts["qmd_pending"] = len(space.qmd.wanted), space.qmd.pending()
-        space.qmd.model()
-    except MemfsError as error:
-        return facts | {"semantic": f"not ready. {error}"}
-    waiting = f"{counted(facts['qmd_pending'], 'passage')} await embedding"
-    return facts | {"semantic": waiting if facts["qmd_pending"] else "ready"}
-
-
-def status(space: Workspace, memory: Memory) -> Json:
-    index = space.notes
-    count, problems = index.use(lambda tables: (tables.note_count(), index.problems(tables)))
-    where_kept = f"in memory ({index.file}: {index.disk_problem})" if index.disk_problem else index.file
-    try:
-        sync = sync_summary(space.git()) if is_repository(space.root) else "not a git repository"
-    except (MemfsError, OSError) as error:
-        sync = f"unknown. {error}"
-    return {
-        "ok": True,
-        "memory_dir": space.root,
-        "exists": True,
-        "qmd": qmd_presence(space.env),
-        "markdown_files": count,
-        "found_by": memory.found_by,
-        "layout": "MEMORY.md (root notes are core)" if has_root_layout(space.root) else "system/ (its notes are core)",
-        "index": where_kept,
-        "sync": sync,
-        **qmd_status(space),
-        "skipped": problems,
-        "warnings": [],
-    }
-
-
-def reindex(space: Workspace) -> Json:
-    import shutil
-
-    for cache in filter(os.path.isdir, (space.cache, outside_cache_dir(space.root, space.env))):
-        doomed = f"{cache}.old"  # Renamed first, so that no other search writes into it as it is emptied.
-        shutil.rmtree(doomed, ignore_errors=True)
-        os.rename(cache, doomed)
-        shutil.rmtree(doomed)
-    count = space.notes.use(Tables.note_count)
-    return {"ok": True, "markdown_files": count, "message": f"Indexed {counted(count, 'file')} in {space.root}."}
-
-
-def qmd_setup(space: Workspace, say: Callable[[str], None]) -> Json:
-    qmd, model = space.qmd, chosen_model(space.env)
-    qmd.store.program()
-    if is_remote(model) and not model_files(space.env, model):
-        download_model(qmd.store, model, say)
-    space.notes.use(qmd.survey)
-    total, tell_anew = len(qmd.wanted), changing(qmd.pending)
-    while pending := qmd.catch_up(2):
-        if tell_anew():
-            say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
-    qmd.nearest("memory")  # Ready means that a query works.
-    message = f"Semantic search is ready: {counted(total, 'passage')}."
-    return {"ok": True, "model": model, "passages": total, "message": message}
-
-
-# ==== 28. The session =================================================================================================
+# ---- The session ----
 
 MAX_OPEN_MEMORIES = 8
+Finder = Callable[[], Memory]
 
 
 class Session:
     """Runs the tool, for any number of memories."""
 
-    def __init__(self, env: Env, progress: Callable[[], None] = lambda: None) -> None:
-        self.env, self.progress, self.cancelled = env, progress, False
-        self.stemmer: Stemmer | None = None
-        self.spaces: dict[tuple[str, str], Workspace] = {}  # the one in use comes last
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.progress: Callable[[], None] = lambda: None
+        self.cancelled = False
+        self.spaces: dict[str, Workspace] = {}  # the one in use comes last
 
     def workspace(self, memory: Memory) -> Workspace:
-        self.stemmer = self.stemmer or Stemmer()
-        key = (memory.root, cache_dir(memory.root, self.env))  # .git may come or go between calls.
-        space = self.spaces.pop(key, None) or Workspace(*key, self.env, self.stemmer, self.progress)
+        root = memory.root
+        remove_cache_in_git(root)
+        space = self.spaces.pop(root, None) or Workspace(
+            root, cache_dir(root, self.env), self.env, Stemmer(), self.progress
+        )
         if len(self.spaces) >= MAX_OPEN_MEMORIES:
             self.spaces.pop(next(iter(self.spaces))).close()
-        self.spaces[key], space.children.cancelled = space, self.cancelled
+        self.spaces[root] = space
+        space.children.cancelled = self.cancelled
+        space.found_by = memory.found_by
         return space
 
-    def call(self, request: Request, find: Callable[[], Memory]) -> Json:
+    def call(self, request: Request, find: Finder) -> Reply:
         try:
             memory = find()
         except NoMemoryError as error:
-            if request.action == "status":
-                return missing_status(error, self.env)
-            raise
-        space, warnings = self.workspace(memory), list(memory.warnings)
+            if request.action != "status":
+                raise
+            missing = StatusReport(error.tried or None, False, qmd_presence(self.env), 0, [], (), str(error))
+            return lambda _: missing
+        warnings = memory.warnings
         if request.limit > MAX_RESULTS:
             request = request._replace(limit=MAX_RESULTS)
-            warnings.append(f"limit was lowered to {MAX_RESULTS}, the most allowed.")
-        if request.action == "status":
-            report = status(space, memory)
-        else:
-            report = (history if request.action == "history" else search)(space, request)
-        return report | {"warnings": warnings + report["warnings"]}
+            warnings += (Notice("limit", f"limit was lowered to {MAX_RESULTS}, the most allowed."),)
+        reply = TOOL_ACTIONS[request.action].run(self.workspace(memory), request)
+        return lambda budget: warned(reply(budget), warnings)
 
     def cancel(self, everything: bool = False) -> None:
         """Stop the children of the memory in use, or of all. None starts until `cancelled` is cleared."""
@@ -3534,7 +3859,11 @@ class Session:
             space.children.cancel()
 
 
-# ==== 29. Output (pure) ===============================================================================================
+def warned(report: Any, warnings: Notices) -> Any:
+    return report._replace(warnings=warnings + report.warnings)
+
+
+# ==== 11. Output ======================================================================================================
 
 QUOTE_BAR = "  | "  # Before every line of a note, so that none can pass for a result's header.
 
@@ -3542,173 +3871,174 @@ QUOTE_BAR = "  | "  # Before every line of a note, so that none can pass for a r
 class Style(NamedTuple):
     """How a terminal shows results; the default is plain text."""
 
-    prefix: str = ""  # makes a path one that an editor can open
-    paint: Callable[[str, str], str] = lambda role, text: text
+    path: Callable[[str], str] = str
+    text: Callable[[str], str] = str
 
 
-def to_json(value: object, ascii_only: bool = False) -> str:
+def plain(value: Any) -> Any:
+    """Records as dictionaries, without the fields that have their defaults."""
+    if isinstance(value, Notice):
+        return value.text
+    if hasattr(value, "_fields"):
+        defaults = value._field_defaults
+        return {name: plain(item) for name, item in value._asdict().items() if item != defaults.get(name, ...)}
+    return list(map(plain, value)) if isinstance(value, (list, tuple)) else value
+
+
+def dump_json(value: Json, ascii_only: bool = False) -> str:
     text = json.dumps(value, ensure_ascii=ascii_only)
     return text if text.isprintable() else re.sub(UNSAFE, lambda char: f"\\u{ord(char[0]):04x}", text)
 
 
-def error_report(error: Exception) -> Json:
+def to_json(report: Report, ascii_only: bool = False) -> str:
+    return dump_json({"ok": True, **plain(report)}, ascii_only)
+
+
+def as_failure(error: Exception) -> MemfsError:
     if isinstance(error, MemfsError):
-        code, message = error.code, str(error)
-    elif isinstance(error, OSError):
-        code, message = "io_error", f"{error}. Check the permissions and free space there."
-    else:
-        code, message = "internal", f"Unexpected {error!r:.300}. Try --reindex, and please report this."
-    return {"ok": False, "error": {"code": code, "message": message}}
+        return error
+    if isinstance(error, OSError):
+        return MemfsError("io_error", f"{error}.", "Check the permissions and free space there.")
+    return MemfsError("internal", f"Unexpected {error!r:.300}.", "Try --reindex, and please report this.")
 
 
-def result_lines(title: str, result: Json, style: Style) -> Iterator[str]:
-    place = style.paint("path", printable(f"{style.prefix}{result['path']}:{result['line']}"))
-    core = ", core: in the prompt" if result["core"] else ""
-    conflict = ", CONFLICT: holds unmerged versions" if "conflict" in result else ""
-    yield f"{title} {place} (score {result['score']:.2f}{core}{conflict})"
-    if "commit" in result:
-        yield printable(f"  removed: {result['date'][:10]} in {result['commit'][:10]} {result['subject']}")
-    for label in ("description", "heading"):
-        if result[label]:
-            yield f"  {label}: {style.paint('text', printable(' '.join(result[label].split())))}"
-    if result["snippet"]:
-        lines = "\n".join(map(printable, result["snippet"].split("\n")))
-        yield QUOTE_BAR + style.paint("text", lines).replace("\n", "\n" + QUOTE_BAR)
-    for other in result.get("also", ()):
-        yield from result_lines("  also", other | {"description": ""}, style)
+def failure_text(failure: MemfsError, as_json: bool) -> str:
+    if as_json:
+        return json.dumps({"ok": False, "error": {"code": failure.code, "message": str(failure)}})
+    return printable(f"Error: {failure}")
 
 
-def search_lines(report: Json, style: Style) -> Iterator[str]:
-    results, in_history = report["results"], "action" in report
-    unknown = printable(", ".join(report["unknown_words"]))
+def result_lines(title: str, result: Result, style: Style) -> Iterator[str]:
+    core = ", core: in the prompt" if result.core else ""
+    conflict = ", CONFLICT: holds unmerged versions" if result.conflict else ""
+    yield f"{title} {style.path(printable(f'{result.path}:{result.line}'))} (score {result.score:.2f}{core}{conflict})"
+    if result.commit:
+        yield printable(f"  removed: {result.date[:10]} in {result.commit[:10]} {result.subject}")
+    for label, text in (("description", result.description), ("heading", result.heading)):
+        if text:
+            yield f"  {label}: {style.text(printable(one_line(text)))}"
+    for line in result.snippet.split("\n"):
+        yield QUOTE_BAR + style.text(printable(line))
+    for other in result.also:
+        yield from result_lines("  also", other._replace(description=""), style)
+
+
+def search_lines(report: SearchReport, style: Style) -> Iterator[str]:
+    in_history = report.action == "history"
+    unknown = printable(", ".join(report.unknown_words))
     nowhere = f" Found nowhere{' in removed text' if in_history else ''}: {unknown}." if unknown else ""
-    if not results:
-        if report.get("omitted"):
-            yield "No result fits in max_chars."
-        elif NO_FILES_LEFT in report["warnings"]:
-            yield f"No matches. {NO_FILES_LEFT}"
-        else:
-            further = "" if in_history else ", or history for text that was deleted or overwritten"
-            yield f"No matches.{nowhere} Try other words{further}."
-    elif "line" not in results[0]:
-        yield from (printable(result["path"]) for result in results)
-    else:
-        query, mode = shortened(" ".join(report["query"].split()), 80), "history" if in_history else report["mode"]
-        yield printable(f'{counted(len(results), "file")} for "{query}" ({mode}), best {results[0]["path"]}.{nowhere}')
-        for rank, result in enumerate(results, 1):
-            yield ""
-            yield from result_lines(f"{rank}.", result, style)
+    if report.omitted and not report.results:
+        yield "No result fits in max_chars."
+    elif NO_FILES_LEFT in report.warnings:
+        yield f"No matches. {NO_FILES_LEFT.text}"
+    elif not report.results:
+        further = "" if in_history else ", or history for text that was deleted or overwritten"
+        yield f"No matches.{nowhere} Try other words{further}."
+    for rank, result in enumerate(report.results, 1):
+        if isinstance(result, FileName):
+            yield printable(result.path)
+            continue
+        if rank == 1:
+            asked = f'"{shortened(one_line(report.query), 80)}" ({"history" if in_history else report.mode})'
+            yield printable(f"{counted(len(report.results), 'file')} for {asked}, best {result.path}.{nowhere}")
+        yield ""
+        yield from result_lines(f"{rank}.", result, style)
 
 
-def status_lines(report: Json) -> Iterator[str]:
-    for key, value in report.items():
-        if key not in ("ok", "skipped", "warnings", "omitted"):
-            shown = ("yes" if value else "no") if isinstance(value, bool) else "not set" if value is None else value
-            yield printable(f"{key.upper() if key == 'memory_dir' else key}: {shown}")
-    for item in report["skipped"]:
-        yield printable(f"{'skipped' if item['skipped'] else 'partly read'}: {item['path']} ({item['cause']})")
+def status_lines(report: StatusReport) -> Iterator[str]:
+    yield f"MEMORY_DIR: {report.memory_dir or 'not set'}"
+    yield f"exists: {'yes' if report.exists else 'no'}"
+    for key, value in plain(report).items():
+        if key not in ("memory_dir", "exists", "skipped", "warnings", "omitted"):
+            yield f"{key}: {value}"
+    for problem in report.skipped:
+        yield f"{'skipped' if problem.skipped else 'partly read'}: {problem.path} ({problem.cause})"
 
 
-def to_text(report: Json, style: Style) -> str:
+def to_text(report: Report, style: Style) -> str:
     """The report without its warnings, which a shell wants on another stream."""
-    if not report["ok"]:
-        return printable(f"Error: {report['error']['message']}")
-    if "message" in report:
-        return printable(report["message"])
-    return "\n".join(search_lines(report, style) if "results" in report else status_lines(report))
+    if isinstance(report, SearchReport):
+        return "\n".join(search_lines(report, style))
+    if isinstance(report, StatusReport):
+        return "\n".join(map(printable, status_lines(report)))
+    return printable(report.message) if isinstance(report, Done) else to_json(report)
 
 
-def warning_lines(report: Json) -> list[str]:
-    return [printable(f"Warning: {warning}") for warning in report.get("warnings", ())]
+def warning_lines(report: Report) -> list[str]:
+    return [printable(f"Warning: {notice.text}") for notice in report.warnings]
 
 
-def to_answer(report: Json) -> str:
+def to_answer(report: Report) -> str:
     return "\n".join([to_text(report, Style()), *warning_lines(report)])
 
 
-# ==== 30. The budget (pure) ===========================================================================================
-
-
-def shorter_result(result: Json, size: int, query: str) -> Json:
-    """Cut around the longest word of the query that the snippet holds."""
-    snippet = result["snippet"]
-    places = (snippet.lower().find(word) for word in sorted(query.lower().split(), key=len, reverse=True))
-    start = min(next((place for place in places if place >= 0), 0) - size // 3, len(snippet) - size)
-    snippet = "…" + snippet[clean_cut(snippet, max(0, start - 40), start) :] if start > 0 else snippet
-    texts = {key: shortened(result[key], size // 3) for key in ("description", "heading")}
-    return {key: result[key] for key in result if key != "also"} | texts | {"snippet": shortened(snippet, size)}
-
-
-def smaller_report(report: Json, key: str, keep: int, size: int) -> Json:
-    """With only `keep` of the items under `key` and, unless `size` is 0, with its texts cut to about that size."""
-    kept, total = report[key][:keep], len(report[key])
-    if size:
-        kept = [shorter_result(item, size, report["query"]) if "snippet" in item else item for item in kept]
-        report = report | {"warnings": [shortened(warning, max(size, 80)) for warning in report["warnings"]]}
-        if "query" in report:
-            report |= {"query": shortened(report["query"], size), "unknown_words": []}
-    cut = f"Cut to fit max_chars; {total - len(kept)} of {total} {key} left out."
-    return report | {key: kept, "omitted": total - len(kept), "warnings": [*report["warnings"], cut]}
-
-
-def fit(report: Json, max_chars: int, render: Callable[[Json], str]) -> tuple[Json, str]:
-    """The fullest form of the report within the budget, and its text. Letta counts UTF-16 units, so we do."""
+def fit(reply: Reply, max_chars: int, render: Callable[[Report], str]) -> tuple[ToolReport, str]:
+    """The report from the largest budget that fits, and its text. Letta counts UTF-16 units, so we do."""
 
     def size(text: str) -> int:
-        return len(text) if text.isascii() else len(text.encode("utf-16-le")) // 2
+        return len(text.encode("utf-16-le")) // 2
 
-    if size(text := render(report)) <= max_chars:
+    def cut_to(budget: int) -> ToolReport:
+        report = reply(budget)
+        warnings = [notice._replace(text=shortened(notice.text, max(budget, 80))) for notice in report.warnings]
+        return report._replace(warnings=(*warnings, Notice("cut", f"Cut to fit max_chars; {report.omitted} left out.")))
+
+    report = reply(max_chars)
+    if size(text := render(report)) <= max_chars and not report.omitted:
         return report, text
-    # Ever smaller forms: fewer items, then a shorter first one, then none.
-    key = "results" if "results" in report else "skipped"
-    forms = [(keep, 0) for keep in range(len(report[key]) - 1, 0, -1)]
-    forms += [(1, int(FULL_CHARS * 0.8**step)) for step in range(24)] + [(0, 40)]
-    low, high = 0, len(forms) - 1
-    while low < high:
-        middle = (low + high) // 2
-        fits = size(render(smaller_report(report, key, *forms[middle]))) <= max_chars
-        low, high = (low, middle) if fits else (middle + 1, high)
-    report = smaller_report(report, key, *forms[low])
+    budget = 0
+    for power in reversed(range(max_chars.bit_length())):  # a binary search
+        if budget + 2**power <= max_chars and size(render(cut_to(budget + 2**power))) <= max_chars:
+            budget += 2**power
+    report = cut_to(budget)
     if size(text := render(report)) > max_chars:
         raise bad_arguments("max_chars is too small.", f"Use {size(text)} or more.")
     return report, text
 
 
-# ==== 31. MCP server ==================================================================================================
+# ==== 12. Front ends ==================================================================================================
+
+# ---- MCP ----
 
 NEW_PROTOCOL = "2026-07-28"
 OLD_PROTOCOLS = ("2025-11-25", "2025-06-18", "2024-11-05")  # Not 2025-03-26, which would oblige us to take batches.
 META = "io.modelcontextprotocol/"
-PARSE_ERROR, BAD_REQUEST, NO_METHOD, BAD_PARAMS, BAD_VERSION = -32700, -32600, -32601, -32602, -32022
+PARSE_ERROR = -32700
+BAD_REQUEST = -32600
+NO_METHOD = -32601
+BAD_PARAMS = -32602
+BAD_VERSION = -32022
 LAST_CALL_SECONDS = 1.5  # Clients wait two seconds for us to exit.
 
 
 class RpcError(Exception):
     def __init__(self, code: int, message: str, **details: object) -> None:
         super().__init__(message)
-        self.reply = {"error": {"code": code, "message": message, **details}}
+        self.reply: Json = {"error": {"code": code, "message": message, **details}}
 
 
-def tool_result(session: Session, get_arguments: Callable[[], Any], find: Callable[[], Memory], ceiling: float) -> Json:
+def tool_result(session: Session, get_arguments: Callable[[], Any], find: Finder, ceiling: float = math.inf) -> Json:
     """No failure of a call ends the server."""
-    arguments = None
+    as_json = False
     try:
-        request = parse_request(arguments := get_arguments())
-        render = to_json if request.format == "json" else to_answer
-        text, failed = fit(session.call(request, find), int(min(request.max_chars, ceiling)), render)[1], False
+        arguments = get_arguments()
+        as_json = isinstance(arguments, dict) and str(arguments.get("format")).lower() == "json"
+        request = parse_request(arguments)
+        text = fit(
+            session.call(request, find), int(min(request.max_chars, ceiling)), to_json if as_json else to_answer
+        )[1]
     except Exception as error:
-        wants_json = isinstance(arguments, dict) and str(arguments.get("format")).lower() == "json"
-        text, failed = (to_json if wants_json else to_answer)(error_report(error)), True
-    return {"content": [{"type": "text", "text": text}], "isError": failed}
+        return {"content": [{"type": "text", "text": failure_text(as_failure(error), as_json)}], "isError": True}
+    return {"content": [{"type": "text", "text": text}], "isError": False}
 
 
-def read_lines(read_line: Callable[[int], bytes]) -> Iterator[bytes]:
+def read_lines(stream: IO[bytes]) -> Iterator[bytes]:
     """A line past the limit comes cut, and its rest is dropped unread."""
-    while line := read_line(MAX_REQUEST_BYTES + 1):
+    while line := stream.readline(MAX_REQUEST_BYTES + 1):
         if line.strip():
             yield line
         while line and not line.endswith(b"\n"):
-            line = read_line(MAX_REQUEST_BYTES)
+            line = stream.readline(MAX_REQUEST_BYTES)
 
 
 def read_message(line: bytes) -> Json:
@@ -3724,28 +4054,31 @@ def read_message(line: bytes) -> Json:
 class Server:
     """JSON-RPC on standard input and output. One thread reads, so that a slow call cannot hide a ping or a cancel."""
 
-    def __init__(self, session: Session, find: Callable[[], Memory]) -> None:
-        import queue
-        import threading
+    def __init__(self, session: Session, find: Finder) -> None:
+        from queue import SimpleQueue
+        from threading import Lock, Thread
 
-        self.session, self.find, self.initialized = session, find, False
-        self.calls: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        self.session = session
+        self.find = find
+        self.initialized = False
+        self.calls: SimpleQueue[Json | None] = SimpleQueue()
         self.awaited: set[int | str] = set()
         self.running: int | str | None = None
-        self.output_lock = threading.Lock()
-        self.reader = threading.Thread(target=self.read, daemon=True)
+        self.output_lock = Lock()
+        self.reader = Thread(target=self.read, daemon=True)
 
     def serve(self) -> None:
         self.reader.start()
         while call := self.calls.get():
-            self.session.cancelled, self.running = False, call["id"]
+            self.session.cancelled = False
+            self.running = call["id"]
             if self.running in self.awaited:
                 self.respond(call)
             self.running = None
 
     def read(self) -> None:
         try:
-            for line in read_lines(sys.stdin.buffer.readline):
+            for line in read_lines(sys.stdin.buffer):
                 try:
                     self.receive(read_message(line))
                 except RpcError as error:
@@ -3758,10 +4091,14 @@ class Server:
             time.sleep(0.05)
 
     def receive(self, message: Json) -> None:
-        method, params = message.get("method"), message.get("params")
+        method = message.get("method")
+        params = message.get("params")
         if "id" in message and "result" not in message and "error" not in message:
             self.awaited.add(message["id"])
-            (self.calls.put if method == "tools/call" else self.respond)(message)
+            if method == "tools/call":
+                self.calls.put(message)
+            else:
+                self.respond(message)
         elif method == "notifications/cancelled" and isinstance(params, dict):
             cancelled = params.get("requestId")
             if isinstance(cancelled, (int, str)) and cancelled in self.awaited:
@@ -3775,40 +4112,44 @@ class Server:
             sys.stdout.buffer.flush()
 
     def respond(self, message: Json) -> None:
-        method, params = message.get("method"), message.get("params", {})
+        method = message.get("method")
+        params = message.get("params")
         try:
             if message.get("jsonrpc") != "2.0" or not isinstance(method, str):
                 raise RpcError(BAD_REQUEST, "Not a JSON-RPC 2.0 request.")
             if not isinstance(params, (dict, type(None))):
                 raise RpcError(BAD_PARAMS, "params must be an object.")
-            reply: Json = {"result": self.result(method, params or {})}
+            reply = {"result": self.result(method, params or {})}
         except RpcError as error:
-            reply = dict(error.reply)
+            reply = error.reply
         if message["id"] in self.awaited:
             self.awaited.discard(message["id"])
             self.send({"id": message["id"], **reply})
 
     def result(self, method: str, params: Json) -> Json:
         """A new client states its protocol in every request; an old one, once, in `initialize`."""
-        meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
-        if (version := meta.get(META + "protocolVersion")) is None:
+        meta = params.get("_meta")
+        if not isinstance(meta, dict) or (version := meta.get(META + "protocolVersion")) is None:
             return self.old_result(method, params)
         supported = [NEW_PROTOCOL, *OLD_PROTOCOLS]
         if not isinstance(version, str) or META + "clientCapabilities" not in meta:
             raise RpcError(BAD_PARAMS, "_meta needs protocolVersion and clientCapabilities.")
         if version != NEW_PROTOCOL:
-            versions = {"supported": supported, "requested": version}
-            raise RpcError(BAD_VERSION, "Unsupported protocol version.", data=versions)
+            raise RpcError(
+                BAD_VERSION, "Unsupported protocol version.", data={"supported": supported, "requested": version}
+            )
         if method == "server/discover":
             result: Json = {"supportedVersions": supported, "capabilities": {"tools": {}}}
         else:
             result = self.tools_result(method, params)
-        caching = {} if method == "tools/call" else {"ttlMs": 3_600_000, "cacheScope": "public"}
-        return result | caching | {"resultType": "complete", "_meta": {META + "serverInfo": IDENTITY}}
+        if method != "tools/call":
+            result.update(ttlMs=3_600_000, cacheScope="public")
+        return result | {"resultType": "complete", "_meta": {META + "serverInfo": IDENTITY}}
 
     def old_result(self, method: str, params: Json) -> Json:
         if method == "initialize":
-            self.initialized, asked = True, params.get("protocolVersion")
+            self.initialized = True
+            asked = params.get("protocolVersion")
             version = asked if asked in OLD_PROTOCOLS else OLD_PROTOCOLS[0]
             return {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": IDENTITY}
         if method.startswith(("tools/", "server/")) and not self.initialized:
@@ -3817,19 +4158,26 @@ class Server:
 
     def tools_result(self, method: str, params: Json) -> Json:
         if method == "tools/list":
-            tool = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "inputSchema": tool_schema()}
-            return {"tools": [tool | {"annotations": {"readOnlyHint": True, "openWorldHint": False}}]}
+            hints = {"readOnlyHint": True, "openWorldHint": False}
+            tool = {
+                "name": TOOL_NAME,
+                "description": TOOL_DESCRIPTION,
+                "inputSchema": tool_schema(),
+                "annotations": hints,
+            }
+            return {"tools": [tool]}
         if method != "tools/call":
             raise RpcError(NO_METHOD, "Unknown method. This server has tools only.")
-        arguments = {} if params.get("arguments") is None else params["arguments"]
-        if params.get("name") != TOOL_NAME or not isinstance(arguments, dict):
+        arguments = params.get("arguments")
+        if params.get("name") != TOOL_NAME or not isinstance(arguments, (dict, type(None))):
             raise RpcError(BAD_PARAMS, f"The only tool is {TOOL_NAME}, and its arguments are an object.")
-        return tool_result(self.session, lambda: arguments, self.find, math.inf)
+        return tool_result(self.session, lambda: arguments or {}, self.find)
 
 
-# ==== 32. Letta bridge ================================================================================================
+# ---- The Letta bridge ----
 
-SCRIPT_NAME, BRIDGE_NAME = "memfs_search.py", "memfs_search.mjs"
+SCRIPT_NAME = "memfs_search.py"
+BRIDGE_NAME = "memfs_search.mjs"
 BRIDGE_MARK = "// Written by memfs_search.py"
 BRIDGE = """, which holds all the logic. Letta Code loads only JavaScript.
 import { spawn } from "node:child_process";
@@ -3942,36 +4290,107 @@ def bridge_source(script: str, pythons: Sequence[str], owns_script: bool = False
 
 def installed_files(env: Env) -> tuple[str, str, list[str]]:
     """Where the script and the bridge go, and which of them an earlier install wrote."""
-    script, bridge = (os.path.join(letta_dir(env), "mods", name) for name in (SCRIPT_NAME, BRIDGE_NAME))
-    source = decode(read_file(bridge))
+    script = join(letta_dir(env), "mods", SCRIPT_NAME)
+    bridge = join(dirname(script), BRIDGE_NAME)
+    source = read_file(bridge)
     if not source.startswith(BRIDGE_MARK):
         return script, bridge, []
     return script, bridge, [bridge, script] if '"ownsScript": true' in source else [bridge]
 
 
-def install(env: Env) -> Json:
+def install(env: Env) -> Done:
     script, bridge, ours = installed_files(env)
     if os.path.lexists(bridge) and bridge not in ours:
         raise MemfsError("not_ours", f"{bridge} was not written by this script.", "Move it away, and install again.")
-    os.makedirs(os.path.dirname(script), exist_ok=True)
-    copies = os.path.islink(script) or not (os.path.exists(script) and os.path.samefile(script, __file__))
+    os.makedirs(dirname(script), exist_ok=True)
+    copies = os.path.islink(script) or not (exists(script) and os.path.samefile(script, __file__))
     if copies:
         with open(__file__, "rb") as source:
-            write_file(script, source.read(), 0o755)
-    write_file(bridge, bridge_source(script, [sys.executable, "python3"], copies or script in ours).encode(), 0o644)
-    message = f"Installed {script} and {bridge}. In Letta Code, run /reload."
-    return {"ok": True, "files": [script, bridge], "message": message}
+            write_file(script, decode(source.read()), 0o755)
+    write_file(bridge, bridge_source(script, [sys.executable, "python3"], copies or script in ours), 0o644)
+    return Done(f"Installed {script} and {bridge}. In Letta Code, run /reload.", [script, bridge])
 
 
-def uninstall(env: Env) -> Json:
-    ours = [path for path in installed_files(env)[2] if os.path.lexists(path)]
+def uninstall(env: Env) -> Done:
+    ours = list(filter(os.path.lexists, installed_files(env)[2]))
     for path in ours:
         os.remove(path)
-    message = f"Removed {' and '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed."
-    return {"ok": True, "files": ours, "message": message}
+    return Done(
+        f"Removed {' and '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed.", ours
+    )
 
 
-# ==== 33. Options (pure) ==============================================================================================
+# ---- The terminal ----
+
+PATH_COLOUR = "\x1b[1;36m{}\x1b[0m"
+MATCH_COLOUR = "\x1b[1;33m{}\x1b[0m"
+SHOWN_WORD = f"[{UNSPACED}]|[^\\s!-/:-@\\[-`{{-~{UNSPACED}]+[+#]*"
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+class IndexProgress:
+    """Silent for the first second, which is all that most indexing takes."""
+
+    def __init__(self) -> None:
+        self.files = 0
+        self.next_report = 0.0
+
+    def __call__(self) -> None:
+        self.files += 1
+        if time.monotonic() > self.next_report:
+            if self.next_report:
+                say(f"Indexing: {counted(self.files, 'file')} so far")
+            self.next_report = time.monotonic() + 1
+
+
+def highlighter(text: str) -> Callable[[str], str]:
+    """Colours the words that share a stem with one in `text`, or start with it."""
+    stemmer = Stemmer()
+
+    def stems(words: Iterable[str]) -> set[str]:
+        return {token.partition("~")[0] for token in stemmer.tokens(words).values()}
+
+    words = [word for keyword in find_keywords(text) for phrase, _ in keyword.phrases for word in phrase]
+    asked = stems(words)
+    prefixes = tuple(word for word in words if len(word) >= MIN_PREFIX_LETTERS)
+
+    def paint(word: re.Match[str]) -> str:
+        matches = asked & stems(chain(*split_chunk(word[0]))) or word[0].lower().startswith(prefixes)
+        return MATCH_COLOUR.format(word[0]) if matches else word[0]
+
+    return partial(re.sub, SHOWN_WORD, paint)
+
+
+def terminal_style(report: Report) -> Style:
+    """Paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
+    if not (sys.stdout.isatty() and isinstance(report, SearchReport)):
+        return Style()
+    folder = join(min(report.memory_dir, os.path.relpath(report.memory_dir), key=len), "").removeprefix("./")
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return Style(lambda path: folder + path)
+    words = " ".join([report.query, *report.corrections.values()])
+    return Style(lambda path: PATH_COLOUR.format(folder + path), highlighter(words))
+
+
+def console_json(report: Report) -> str:
+    return to_json(report, ascii_only=sys.stdout.encoding.lower() != "utf-8")
+
+
+def show(report: Report, as_json: bool, is_piped: bool = False) -> None:
+    """With `is_piped`, standard output holds paths or nothing."""
+    if as_json:
+        print(console_json(report), flush=True)
+        return
+    is_aside = is_piped and isinstance(report, SearchReport) and not report.results
+    print(to_text(report, terminal_style(report)), file=sys.stderr if is_aside else sys.stdout, flush=True)
+    for line in warning_lines(report):
+        say(line)
+
+
+# ---- The command line ----
 
 EXAMPLES = """examples:
   memfs_search.py when is the dentist
@@ -3981,19 +4400,78 @@ EXAMPLES = """examples:
   echo '{"query": "deploy", "limit": 3}' | memfs_search.py --json
   memfs_search.py --sync resolve --resolutions '[{"label": "system/persona", "resolution": "file"}]'
 """
-ACTIONS = {
-    "status": "show which memory is searched, and what is skipped",
-    "history": "search text that commits deleted or overwrote",
-    "mcp": "serve the tool over MCP on standard input and output",
-    "install": "add the tool to Letta Code",
-    "uninstall": "remove it from Letta Code",
-    "qmd_setup": "prepare semantic search; the only command that may download",
-    "reindex": "throw away this memory's cache, and rebuild the keyword index",
-    "version": "print the version",
-    "letta": argparse.SUPPRESS,
-}
-METAVARS = {"path": "GLOB", "exclude": "GLOB", "where": "KEY=VALUE", "since": "DATE", "until": "DATE", "query": "TEXT"}
 DASH_HINT = "Put -- before words that start with a dash, or see --help."
+
+
+class Options(NamedTuple):
+    """A command line."""
+
+    arguments: Json  # the tool's
+    action: str = ""  # one of ACTIONS, or none for a call of the tool
+    memory_dir: str | None = None
+    agent: str | None = None
+    json: bool = False
+    sync: str = ""
+    resolutions: str = ""
+
+    def memory(self) -> Memory:
+        """What the caller names comes before the environment."""
+        if self.memory_dir is not None:
+            return named_memory(self.memory_dir, "--memory-dir")
+        return inherited_memory(os.environ) if self.agent is None else memory_by_id_or_name(os.environ, self.agent)
+
+
+class Action(NamedTuple):
+    run: Callable[[Session, Options], Report | None]
+    help: str
+    choices: Sequence[str] = ()  # if its flag takes a value
+
+
+def in_memory(job: Callable[[Workspace, Options], Report]) -> Callable[[Session, Options], Report]:
+    def run(session: Session, options: Options) -> Any:
+        memory = options.memory()
+        return warned(job(session.workspace(memory), options), memory.warnings)
+
+    return run
+
+
+def sync(space: Workspace, options: Options) -> Report:
+    if options.sync == "resolve":
+        choices = parse_resolutions(options.resolutions)
+        return sync_resolve(space.git(), choices)
+    if options.sync == "status":
+        return sync_status(space.git())
+    # A linked worktree has no cache, so its diff goes into that of the main one.
+    return sync_diff(space.git(), space.cache or cache_dir(dirname(git_folders(space.root)[1]), space.env))
+
+
+class LettaServer(Server):
+    """For the bridge: one process serves many agents, so each call names its memory."""
+
+    def result(self, method: str, params: Json) -> Json:
+        if method == "ping":
+            return {}
+        find = partial(host_memory, self.session.env, params["memory"])
+        if "command" not in params:
+            return tool_result(self.session, lambda: params["arguments"], find, MAX_ANSWER_CHARS)
+        result = tool_result(self.session, lambda: slash_arguments(params["command"]), find, MAX_ANSWER_CHARS)
+        [content] = result["content"]
+        content["text"] = fenced(content["text"])  # Letta renders a command's output as markdown.
+        return result
+
+
+ACTIONS = {
+    "mcp": Action(lambda session, options: Server(session, options.memory).serve(), "serve the tool over MCP"),
+    "letta": Action(lambda session, options: LettaServer(session, options.memory).serve(), argparse.SUPPRESS),
+    "install": Action(lambda session, _: install(session.env), "add the tool to Letta Code"),
+    "uninstall": Action(lambda session, _: uninstall(session.env), "remove it from Letta Code"),
+    "qmd_setup": Action(in_memory(lambda space, _: qmd_setup(space, say)), "prepare semantic search; may download"),
+    "reindex": Action(in_memory(lambda space, _: reindex(space)), "throw away this memory's cache, and index it again"),
+    "sync": Action(in_memory(sync), "compare with the remote copy, or settle conflicts", ("status", "diff", "resolve")),
+    "version": Action(lambda *_: Done(f"{TOOL_NAME} {VERSION}", version=VERSION), "print the version"),
+    "help": Action(lambda *_: print(build_parser().format_help(), end="", flush=True), "show this help"),
+}
+SHORT_FLAGS = {"limit": ["-n"], "help": ["-h"]}
 
 
 class Parser(argparse.ArgumentParser):
@@ -4011,228 +4489,118 @@ def build_parser() -> Parser:
         usage="%(prog)s [options] WORDS...",
         description="Search a Letta Code agent's memory.",
         epilog=EXAMPLES,
-        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=100),
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
         add_help=False,
     )
-    add = parser.add_argument_group("search").add_argument
-    for name, (kind, description, choices) in ARGUMENTS.items():
-        form: Json = {"action": "store_true"}
-        if kind != "boolean":
-            metavar = "|".join(choices) or METAVARS.get(name, "N")
-            form = {"action": "append" if kind == "array" else "store", "metavar": metavar}
-        flags = ["-n", flag(name)] if name == "limit" else [flag(name)]
-        add(*flags, help=description, **form)
-    add("--memory-dir", metavar="DIR", help="The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)")
-    add("--agent", metavar="ID_OR_NAME", help="The agent whose memory to search")
-    add("--json", action="store_true", help="Answer in JSON; with no words, read arguments as JSON from standard input")
-    add = parser.add_argument_group("other actions").add_argument
-    for name, description in ACTIONS.items():
-        add(flag(name), action="store_true", help=description)
-    add("--sync", choices=("status", "diff", "resolve"), help="compare with the remote copy, or settle conflicts")
-    add("--resolutions", metavar="JSON", help="for --sync resolve: file (local) or block (remote) for each conflict")
-    add("-h", "--help", action="store_true", help="show this help")
+
+    def add(name: str, help: str, metavar: str = "", action: str = "store", choices: Sequence[str] = ()) -> None:
+        form: Json = (
+            {"action": action, "metavar": metavar, "choices": choices or None} if metavar else {"action": "store_true"}
+        )
+        parser.add_argument(*SHORT_FLAGS.get(name, ()), flag(name), help=help, **form)
+
+    for name, (kind, help, metavar, choices) in ARGUMENTS.items():
+        add(name, help, metavar or "|".join(choices), "append" if kind == "array" else "store")
+    add("memory_dir", "The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)", "DIR")
+    add("agent", "The agent whose memory to search", "ID_OR_NAME")
+    add("json", "Answer in JSON; with no words, read arguments as JSON from standard input")
+    for name, tool_action in TOOL_ACTIONS.items():
+        if tool_action.help:
+            add(name, tool_action.help)
+    for name, (_, help, choices) in ACTIONS.items():
+        add(name, help, "|".join(choices), choices=choices)
+    add("resolutions", "for --sync resolve: file (local) or block (remote) for each conflict", "JSON")
     return parser
 
 
-def parse_command_line(argv: Sequence[str]) -> tuple[str, Json, Json]:
-    """The action ("" for a search), the tool's arguments, and the other options."""
+def chosen_action(given: Json, arguments: Json) -> str:
+    """The one action among the flags, or none."""
+    action, *others = [name for name in (*TOOL_ACTIONS, *ACTIONS) if name in given] or ["search"]
+    if others:
+        raise bad_arguments(f"{flag(action)} and {flag(others[0])} cannot be combined.", DASH_HINT)
+    if "query" in arguments and (action in ACTIONS or not TOOL_ACTIONS[action].takes_query):
+        raise bad_arguments(f"{flag(action)} takes no words.", DASH_HINT)
+    if action in ACTIONS and (unused := arguments.keys() - {"format"}):
+        raise bad_arguments(f"{flag(min(unused))} does not apply to {flag(action)}.", "Leave it out.")
+    if ("resolutions" in given) != (given.get("sync") == "resolve"):
+        raise bad_arguments("--sync resolve and --resolutions go together.", "See --help for an example.")
+    return action
+
+
+def parse_command_line(argv: Sequence[str]) -> Options:
     end = argv.index("--") if "--" in argv else len(argv)
     namespace, words = build_parser().parse_known_args(argv[:end])
-    options = vars(namespace)
-    if "help" in options:
-        return "help", {}, options
+    given = vars(namespace)
+    if "help" in given:
+        return Options({}, "help")
     for word in words:
-        if word.startswith("-") and word.lstrip("-")[:1].isalpha() and " " not in word:
+        if re.fullmatch(r"-+[^\W\d_][^ ]*", word):
             raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
-    arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
+    arguments = {name: given[name] for name in ARGUMENTS if name in given}
     if words := [*filter(None, [arguments.get("query")]), *words, *argv[end + 1 :]]:
         arguments["query"] = decode(encode(" ".join(words)))  # Under LANG=C, UTF-8 arrives as stray bytes.
-    actions = [name for name in (*ACTIONS, "sync") if name in options]
-    if len(actions) > 1:
-        raise bad_arguments(f"{' and '.join(map(flag, actions))} cannot be combined.", DASH_HINT)
-    action = actions[0] if actions else ""
-    if words and action not in ("", "history"):
-        raise bad_arguments(f"{flag(action)} takes no words.", DASH_HINT)
-    if ("resolutions" in options) != (options.get("sync") == "resolve"):
-        raise bad_arguments("--sync resolve and --resolutions go together.", "See --help for an example.")
-    if action in ("status", "history"):
-        arguments["action"], action = action, ""
-    if action and (unused := sorted(arguments.keys() - {"format"})):
-        raise bad_arguments(f"{flag(unused[0])} does not apply to {flag(action)}.", "Leave it out.")
-    return action, arguments, options
-
-
-# ==== 34. Serving Letta ===============================================================================================
+    action = chosen_action(given, arguments)
+    if action in TOOL_ACTIONS and action in given:
+        arguments["action"] = action
+    settings = {name: given[name] for name in Options._fields[2:] if name in given}
+    return Options(arguments, action if action in ACTIONS else "", **settings)
 
 
 def slash_arguments(command: str) -> Json:
     """/memfs-search takes the command line's search options, and none that writes or picks a memory."""
-    action, arguments, options = parse_command_line(command.split() or ["--status"])
-    if action or options.keys() - {"status", "history"}:
+    options = parse_command_line(command.split() or ["--status"])
+    if options != Options(options.arguments):
         raise bad_arguments("/memfs-search only searches.", "It takes words, search options, --history and --status.")
-    return arguments
+    return options.arguments
 
 
-class LettaServer(Server):
-    """For the bridge: one process serves many agents, so each call names its memory."""
-
-    def result(self, method: str, params: Json) -> Json:
-        if method == "ping":
-            return {}
-        is_command = "command" in params
-        result = tool_result(
-            self.session,
-            lambda: slash_arguments(params["command"]) if is_command else params["arguments"],
-            lambda: host_memory(self.session.env, params["memory"]),
-            MAX_ANSWER_CHARS,
-        )
-        if is_command:  # Letta renders a command's output as markdown.
-            result["content"][0]["text"] = fenced(result["content"][0]["text"])
-        return result
-
-
-# ==== 35. The terminal ================================================================================================
-
-COLOURS = {"path": "\x1b[1;36m", "match": "\x1b[1;33m", "plain": "\x1b[0m"}
-
-
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
-
-
-class IndexProgress:
-    """Silent for the first second, which is all that most indexing takes."""
-
-    def __init__(self) -> None:
-        self.files, self.next_report = 0, 0.0
-
-    def __call__(self) -> None:
-        self.files += 1
-        if time.monotonic() > self.next_report:
-            if self.next_report:
-                say(f"Indexing: {counted(self.files, 'file')} so far")
-            self.next_report = time.monotonic() + 1
-
-
-def terminal_style(report: Json, session: Session) -> Style:
-    """Paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
-    if not (sys.stdout.isatty() and session.stemmer and "results" in report):
-        return Style()
-    root = report["memory_dir"]
-    prefix = min(root, os.path.relpath(root), key=len).removeprefix("./") + "/"
-    style = Style("" if prefix == "./" else prefix)
-    if session.env.get("NO_COLOR") or session.env.get("TERM") == "dumb":
-        return style
-    analyser = Analyser(session.stemmer)
-    words = [word for wishes in parse_wishes(report["query"]).values() for wish in wishes for word in wish.words]
-    words += re.findall(r'searched for "(\w+)"', " ".join(report["warnings"]))
-    stems = set(session.stemmer.stems(words).values())
-    prefixes = tuple(word for word in words if len(word) >= MIN_PREFIX_LETTERS and word.isalpha())
-    unspaced = "".join(f"{low}-{high}" for low, high, _ in UNSPACED)
-
-    def highlight(word: re.Match[str]) -> str:
-        matches = any(
-            term in stems or term.startswith(prefixes)
-            for term in "".join(chain(*analyser.runs(analyser.number([word[0]])))).split()
-        )
-        return COLOURS["match"] + word[0] + COLOURS["plain"] if matches else word[0]
-
-    def paint(role: str, text: str) -> str:
-        if role == "text":
-            return re.sub(f"[{unspaced}]|[^\\s!-/:-@\\[-`{{-~{unspaced}]+[+#]*", highlight, text)
-        return COLOURS[role] + text + COLOURS["plain"]
-
-    return style._replace(paint=paint)
-
-
-def console_json(report: Json) -> str:
-    return to_json(report, ascii_only=sys.stdout.encoding.lower() != "utf-8")
-
-
-def show(report: Json, session: Session, as_json: bool, is_piped: bool = False) -> None:
-    """With `is_piped`, standard output holds paths or nothing."""
-    if as_json:
-        print(console_json(report), flush=True)
-        return
-    is_aside = not report["ok"] or (is_piped and not report.get("results", True))
-    print(to_text(report, terminal_style(report, session)), file=sys.stderr if is_aside else sys.stdout, flush=True)
-    for line in warning_lines(report):
-        say(line)
-
-
-# ==== 36. Main ========================================================================================================
-
-
-def read_arguments() -> Any:
-    if sys.stdin is None or sys.stdin.isatty():
-        raise bad_arguments("--json needs words, or a JSON object on standard input.", "See --help for examples.")
-    return parse_json(sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1), "Standard input")
-
-
-def run_action(action: str, options: Json, session: Session, find: Callable[[], Memory]) -> Json:
-    """Every action but the tool's own three."""
-    if action == "version":
-        return {"ok": True, "version": VERSION, "message": f"{TOOL_NAME} {VERSION}"}
-    if action in ("install", "uninstall"):
-        return (install if action == "install" else uninstall)(session.env)
-    choices = parse_resolutions(options["resolutions"]) if "resolutions" in options else {}
-    space = session.workspace(memory := find())
-    if action != "sync":
-        report = reindex(space) if action == "reindex" else qmd_setup(space, say)
-    elif options["sync"] == "resolve":
-        report = sync_resolve(space.git(), choices)
-    else:
-        report = sync_status(space.git()) if options["sync"] == "status" else sync_diff(space.git(), space.cache)
-    return report | ({"warnings": list(memory.warnings)} if memory.warnings else {})
-
-
-def run(argv: Sequence[str], session: Session, as_json: bool) -> None:
-    action, arguments, options = parse_command_line(argv)
-
-    def find() -> Memory:
-        return find_memory(session.env, options.get("memory_dir"), options.get("agent"))
-
-    if action in ("mcp", "letta"):
-        return (Server if action == "mcp" else LettaServer)(session, find).serve()
-    if action == "help":
-        return print(build_parser().format_help(), end="", flush=True)
-    session.progress = IndexProgress()
-    if action:
-        return show(run_action(action, options, session, find), session, as_json)
-    if "json" in options and not arguments.keys() & {"query", "action"}:
-        given = read_arguments()
+def call_tool(session: Session, options: Options, as_json: bool) -> None:
+    arguments = options.arguments
+    if options.json and not arguments.keys() & {"query", "action"}:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise bad_arguments("--json needs words, or a JSON object on standard input.", "See --help for examples.")
+        given = parse_json(sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1), "Standard input")
         arguments = arguments | given if isinstance(given, dict) else given
-    request, render = parse_request(arguments), console_json if as_json else to_answer
-    report = fit(session.call(request, find), request.max_chars, lambda report: render(report) + "\n")[0]
-    return show(report, session, as_json, request.files_only)
+    request = parse_request(arguments)
+    render = console_json if as_json else to_answer
+    report, _ = fit(session.call(request, options.memory), request.max_chars, lambda report: render(report) + "\n")
+    show(report, as_json, request.files_only)
+
+
+def asks_for_json(argv: Sequence[str]) -> bool:
+    """Read before argparse runs, so that its errors too come as JSON."""
+    flags = "\0".join(takewhile("--".__ne__, argv))
+    return bool(re.search(r"(?:^|\0)(?:--json|--sync(?:=[^\0]*)?|--format[=\0](?i:json))(?:\0|\Z)", flags))
 
 
 def main(argv: Sequence[str]) -> int:
-    # Read before argparse runs, so that its errors too come as JSON.
-    flags = [part.lower() for word in takewhile("--".__ne__, argv) for part in word.split("=")]
-    as_json = "--json" in flags or "--sync" in flags or ("--format", "json") in zip(flags, flags[1:])
+    as_json = asks_for_json(argv)
     session = Session(os.environ)
+    session.progress = IndexProgress()
     try:
-        run(argv, session, as_json)
+        options = parse_command_line(argv)
+        if not options.action:
+            call_tool(session, options, as_json)
+        elif report := ACTIONS[options.action].run(session, options):
+            show(report, as_json)
     except BrokenPipeError:
         pass
     except KeyboardInterrupt:
         return 130
     except Exception as error:
+        failure = as_failure(error)
         with suppress(BrokenPipeError):
-            show(error_report(error), session, as_json)
-        return 2 if isinstance(error, MemfsError) and error.code == "bad_arguments" else 1
+            print(failure_text(failure, as_json), file=sys.stdout if as_json else sys.stderr, flush=True)
+        return 2 if failure.code == "bad_arguments" else 1
     finally:
         session.cancel(everything=True)
     return 0
 
 
 if __name__ == "__main__":
-    import signal
-
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    for ending in ENDINGS[1:]:
         signal.signal(ending, signal.default_int_handler)  # as for Ctrl-C, so that children are stopped
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     # All is flushed and closed, and tearing down the interpreter would add a tenth to a search.

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -38,6 +39,11 @@ def processes(marker):
     """Ids of the live processes whose command line holds `marker`."""
     table = subprocess.run(["ps", "-Aww", "-o", "pid=,args="], capture_output=True, text=True, errors="replace").stdout
     return [int(line.split()[0]) for line in table.splitlines() if str(marker) in line]
+
+
+def heed_ctrl_c():
+    """For `preexec_fn`. A shell's background job, and so all that it starts, ignores SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def as_ordinary_user():
@@ -91,7 +97,8 @@ class Memory:
         """In this process, for tests that patch the script or keep a session."""
         session = session or self.session()
         request = memfs_search.Request(query=query, **arguments)
-        return session.call(request, lambda: memfs_search.Memory(str(self.root), "test"))
+        reply = session.call(request, lambda: memfs_search.Memory(str(self.root), "test"))
+        return json.loads(memfs_search.to_json(reply(request.max_chars)))
 
     def git(self, *argv, env=None, check=True):
         options = {"cwd": self.root, "env": self.env | (env or {}), "capture_output": True, "encoding": "utf-8"}

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import COMMAND, PROJECT, SCRIPT, filler, note, paths
+from support import COMMAND, PROJECT, SCRIPT, filler, heed_ctrl_c, note, paths
 
 
 def on_terminal(memory, *argv, **env):
@@ -150,7 +150,7 @@ def test_a_closed_pipe_leaves_no_traceback(memory):
 
 def test_a_long_index_shows_progress_and_ctrl_c_ends_it_quietly(memory):
     memory.write({f"{n}.md": filler(40_000) for n in range(30)})
-    child = subprocess.Popen([*COMMAND, "x"], env=memory.env, stderr=subprocess.PIPE, text=True)
+    child = subprocess.Popen([*COMMAND, "x"], env=memory.env, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c)
     assert child.stderr.readline().startswith("Indexing")
     child.send_signal(signal.SIGINT)
     assert "Traceback" not in child.communicate()[1] and child.returncode == 130
@@ -160,8 +160,21 @@ def test_a_python_without_fts5_gets_a_clear_error(memory):
     (memory.home / "sitecustomize.py").write_text(
         "import sqlite3\n"
         "class Plain(sqlite3.Connection):\n"
-        "    def execute(self, sql, *rest):\n"
-        "        return super().execute(sql.replace('fts5', 'absent'), *rest)\n"
+        "    def executescript(self, sql):\n"
+        "        return super().executescript(sql.replace('fts5', 'absent'))\n"
         "sqlite3.connect = lambda *args, **options: Plain(*args, **options)\n"
     )
     assert memory.json("x", env={"PYTHONPATH": memory.home})["error"]["code"] == "no_fts5"
+
+
+@pytest.mark.parametrize("value", ["--json", "--sync", "--format=json"])
+def test_an_options_value_is_never_taken_for_an_option(memory, value):
+    assert not memory.write({"a.md": f"Pass {value} to it."}).run(f"--query={value}").stdout.startswith("{")
+
+
+@pytest.mark.parametrize("lines", [1300, 1400, 3000])
+def test_no_cut_mark_follows_the_last_line_of_a_note(memory, lines):
+    [result] = memory.write({"a.md": "Some text here.\n" * lines + "walrus last.\n"}).search("walrus", full=True)[
+        "results"
+    ]
+    assert result["snippet"].startswith("[… cut]") and result["snippet"].endswith("walrus last.")

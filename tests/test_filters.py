@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from support import note, paths
+from support import Memory, note, paths
 
 FILES = {
     "work/a.md": note("tea", type="Person", tags="[red, green]"),
@@ -30,6 +30,47 @@ FILES = {
 )
 def test_path_exclude_and_where(memory, filters, expected):
     assert "".join(sorted(path[-4] for path in memory.write(FILES).find("tea", **filters))) == expected
+
+
+def test_where_matches_no_nested_or_forged_field(memory):
+    forged = '"x\\x03\\x01type\\x02person"'
+    memory.write({"a.md": note("tea", type="project", owner="\n  type: person"), "b.md": note("tea", name=forged)})
+    memory.write({"c.md": note("tea", type="project", metadata="\n  type: person")})
+    assert memory.find("tea", where="type=person") == [] and memory.find("tea", where="owner.type=person") == ["a.md"]
+
+
+def test_a_trailing_slash_means_a_folder(memory):
+    memory.write({"projects.md": "tea", "projects/a.md": "tea"})
+    assert memory.find("tea", exclude="projects/") == ["projects.md"]
+    assert memory.find("tea", path="projects/") == ["projects/a.md"]
+
+
+def merge(memory, base, side, main, merged):
+    memory.init().commit(base, date="2024-01-01")
+    memory.git("checkout", "-b", "side")
+    memory.commit(side, date="2024-02-01")
+    memory.git("checkout", "main")
+    memory.commit(main, date="2024-03-01")
+    memory.git("merge", "side", "--no-commit", check=False)
+    memory.commit(merged, date="2024-09-01")
+
+
+def test_a_merge_dates_only_the_notes_that_it_changed_itself(memory):
+    side = {"a.md": "tea 1", "b.md": "tea 1", "c.md": "tea 1"}
+    merge(memory, dict.fromkeys(side, "0"), side, {"a.md": "2", "c.md": "2"}, {"a.md": "tea 3", "c.md": "tea 1"})
+    assert memory.find("tea", since="2024-08-01") == ["a.md"]
+    assert memory.find("tea", since="2024-02-01", until="2024-02-01") == ["b.md", "c.md"]
+
+
+def test_a_shallow_clone_says_that_its_dates_are_unknown(memory):
+    origin = Memory(memory.home, memory.home / "origin").init()
+    origin.commit({"a.md": "tea"}, date="2020-01-01")
+    origin.commit({"b.md": "x"})
+    memory.git("clone", "--depth=1", origin.root.as_uri(), ".")
+    assert "shallow" in memory.search("tea", until="2021-01-01")["warnings"][0]
+    assert memory.search("tea")["warnings"] == []
+    memory.git("fetch", "--unshallow")
+    assert memory.find("tea", until="2021-01-01") == ["a.md"]
 
 
 def test_filters_apply_before_the_limit(memory):

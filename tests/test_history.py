@@ -37,6 +37,76 @@ def test_text_that_moved_was_rewrapped_or_came_back_is_no_result(repo):
     assert recall(repo, "alpha bravo three charlie delta") == []
 
 
+OSLO, BERGEN = "- Lives in Oslo\n", "- Lives in Bergen\n"
+HIDDEN_FACTS = {
+    "reversed": [{"ann.md": "Move to Oslo.\n"}, {"ann.md": "Never move to Oslo.\n"}],
+    "qualified": [{"ann.md": OSLO}, {"ann.md": "- Lives in Oslo no more\n"}],
+    "another note says the same": [{"ann.md": OSLO, "bob.md": OSLO}, {"ann.md": BERGEN}],
+    "deleted, and another note says the same": [{"ann.md": OSLO, "bob.md": OSLO}, {"ann.md": None}],
+    "another note says it later": [{"ann.md": OSLO}, {"ann.md": BERGEN}, {"bob.md": OSLO}],
+    "swapped": [{"ann.md": OSLO, "bob.md": BERGEN}, {"ann.md": BERGEN, "bob.md": OSLO}],
+    "another section says the same": [
+        {"ann.md": f"# Ann\n{OSLO}# Bob\n{OSLO}"},
+        {"ann.md": f"# Ann\n{BERGEN}# Bob\n{OSLO}"},
+    ],
+    "no diff for notes": [{"ann.md": OSLO, ".gitattributes": "*.md -diff"}, {"ann.md": BERGEN}],
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN_FACTS)
+def test_an_overwritten_fact_is_found(repo, kind):
+    for files in HIDDEN_FACTS[kind]:
+        repo.commit(files)
+    assert repo.find("Oslo", action="history") == repo.find("Oslo", action="history", assets=True) == ["ann.md"]
+
+
+def test_text_that_moved_and_left_a_pointer_is_no_result(repo):
+    repo.commit({"a.md": f"# Ann\n{OSLO}"})
+    repo.commit({"a.md": "# Ann\nSee [[ann]].\n", "ann.md": f"# Home\n{OSLO}"})
+    assert recall(repo, "Oslo") == []
+
+
+def test_a_line_removed_twice_is_found_at_both_dates(repo):
+    for month, code in enumerate([1111, 2222, 1111, 3333], 1):
+        repo.commit({"a.md": f"Door code {code}\n"}, date=f"2024-0{month}-01")
+    assert recall(repo, "1111", until="2024-02-15")[0]["date"].startswith("2024-02-01")
+    assert recall(repo, "1111", since="2024-02-15")[0]["date"].startswith("2024-04-01")
+
+
+def test_removed_text_is_never_in_the_prompt(repo):
+    repo.commit({"system/a.md": "gecko\nkept\n"})
+    repo.commit({"system/a.md": "kept\n"})
+    assert recall(repo, "gecko")[0]["core"] is False
+
+
+@pytest.mark.parametrize(("name", "assets"), [("dump.log", False), ("dump.log", True), ("dump.md", False)])
+def test_a_large_deleted_file_hides_nothing_older(repo, name, assets):
+    for files in ({"a.md": "gecko"}, {"a.md": "other"}, {name: ("x" * 999 + "\n") * 35_000}, {name: None}):
+        repo.commit(files)
+    assert repo.find("gecko", action="history", assets=assets) == ["a.md"]
+
+
+@pytest.mark.parametrize(("option", "advice"), [("--depth=1", "--unshallow"), ("--filter=blob:none", "--refetch")])
+def test_an_incomplete_clone_says_so_and_fetches_nothing(memory, option, advice):
+    origin = Memory(memory.home, memory.home / "origin").init()
+    origin.git("config", "uploadpack.allowFilter", "true")
+    origin.git("config", "--global", "protocol.file.allow", "always")
+    origin.commit({"a.md": "gecko"})
+    origin.commit({"a.md": "other"})
+    memory.git("clone", option, origin.root.as_uri(), ".")
+    report = memory.search("gecko", action="history")
+    assert report["results"] == [] and advice in report["warnings"][0]
+    memory.git(*report["warnings"][0].rpartition(": git ")[2].split())
+    assert memory.find("gecko", action="history") == ["a.md"]
+
+
+def test_thirty_thousand_rewritten_lines_finish(repo):
+    """Anything quadratic outlasts the time that a test's child process is given."""
+    for state in ("fine", "late"):
+        repo.commit({"a.md": "".join(f"- Task {number} is {state}.\n\n" for number in range(30_000))})
+    assert "Task 29999 is fine" in recall(repo, "task 29999")[0]["snippet"]
+
+
 def test_each_earlier_belief_is_shown_under_its_file(repo):
     for month, city in enumerate(["Berlin", "Vienna", "Paris"], 1):
         repo.commit({"me.md": f"Lives in {city}.\n"}, date=f"2026-0{month}-01")

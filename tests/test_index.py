@@ -45,9 +45,9 @@ def test_a_server_notices_another_writing_the_index_in_the_same_clock_tick(memor
     first, second = memory.session(), memory.session()
     memory.write({"a.md": "alpha"}).search_here("alpha", first)
     [space] = first.spaces.values()
-    outdated = space.notes.tables
+    outdated = space.notes.mirror
     memory.write({"b.md": "bravo"}).search_here("bravo", second)
-    assert paths(memory.search_here("bravo", first)) == ["b.md"] and space.notes.tables is not outdated
+    assert paths(memory.search_here("bravo", first)) == ["b.md"] and space.notes.mirror is not outdated
 
 
 def test_an_unchanged_memory_is_not_indexed_again(memory):
@@ -106,11 +106,11 @@ def test_an_edit_to_a_long_note_leaves_its_other_pages_alone(memory):
     memory.write({"a.md": text}).search_here("plant", session)
     [space] = session.spaces.values()
     statements = []
-    space.notes.tables.db.set_trace_callback(statements.append)
+    space.notes.mirror.tables.db.set_trace_callback(statements.append)
     memory.write({"a.md": f"A new first line.\n{text}A kestrel.\n"})
     [result] = memory.search_here("kestrel", session)["results"]
     assert result["line"] == text.count("\n") + 2
-    assert sum(statement.startswith("INSERT INTO pages") for statement in statements) == 2
+    assert sum(statement.startswith("INSERT OR REPLACE INTO texts") for statement in statements) == 2
 
 
 def replace_keeping_times(index):
@@ -201,16 +201,11 @@ def test_sixteen_searches_and_a_writer_from_a_cold_start(memory):
     assert [(paths(report)[0], report["warnings"]) for report in reports] == [(f"notes/{n}.md", []) for n in range(48)]
 
 
-def test_reindex_leaves_no_trace_of_deleted_text(memory):
-    memory.write({"a.md": "zanzibar", "b.md": "kept", "c.txt": "zanzibar"}).search("zanzibar", assets=True)
-    memory.search("zanzibar")
-    assert memory.write({"a.md": None, "c.txt": None}).json("--reindex")["markdown_files"] == 1
-    assert not any(b"zanzibar" in file.read_bytes() for file in memory.home.rglob("*") if file.is_file())
-
-
-@pytest.mark.parametrize("in_git", [True, False])
-def test_the_cache_is_private(memory, in_git):
-    cache = (memory.init() if in_git else memory).write({"a.md": "x"}).cache
-    assert cache.parent == (memory.root / ".git" if in_git else memory.home / ".cache/memfs-search")
-    assert cache.stat().st_mode & 0o777 == 0o700
-    assert {file.stat().st_mode & 0o777 for file in cache.iterdir()} == {0o600}
+def test_a_mistake_in_our_sql_is_reported_and_costs_no_index(memory, monkeypatch):
+    session = memory.session()
+    memory.write({"a.md": "alpha"}).search_here("alpha", session)
+    monkeypatch.setattr(memfs_search.Tables, "page_count", lambda tables: tables.number("SELECT absent FROM pages"))
+    with pytest.raises(sqlite3.OperationalError, match="absent"):
+        memory.search_here("alpha", session)
+    [index] = memory.home.rglob("notes.sqlite")
+    assert index.stat().st_size > 0

@@ -1,6 +1,5 @@
 """The script reads from top to bottom, as its docstring says."""
 
-import ast
 import re
 import symtable
 
@@ -33,6 +32,12 @@ def test_a_section_uses_only_those_above_it():
         below |= {symbol.get_name() for symbol in scope_of(code).get_symbols() if symbol.is_assigned()}
 
 
-def test_no_function_needs_scrolling():
-    functions = [node for node in ast.walk(ast.parse(SOURCE)) if isinstance(node, ast.FunctionDef)]
-    assert [node.name for node in functions if node.end_lineno - node.lineno >= 40] == []
+def test_every_argument_is_a_field_of_the_request():
+    assert set(memfs_search.ARGUMENTS) == set(memfs_search.Request._fields)
+
+
+def test_only_the_index_writes_sql_for_its_tables():
+    tables = "|".join(re.findall(r"CREATE (?:VIRTUAL )?(?:TABLE|VIEW) (\w+)", memfs_search.SCHEMA))
+    assert [title for title, code in SECTIONS.items() if re.search(rf"(?:FROM|INTO) (?:{tables})\b", code)] == [
+        "5. Index"
+    ]

@@ -81,8 +81,8 @@ def test_the_parser_never_raises(text):
 @settings(max_examples=400)
 @given(st.text() | MARKDOWN)
 def test_sentences_add_up_to_the_body(body):
-    drafts = cut_pages(parse_note("a.md", "")[0], body, 1)
-    sentences = [sentence for draft in drafts for sentence in sentences_of(draft)[1]]
+    drafts = cut_pages(parse_note("a.md", body))
+    sentences = [sentence for draft in drafts for sentence in sentences_of(draft.lead + draft.blocks)[1]]
     assert "".join(sentences) == body
     assert all(0 < len(sentence) <= SENTENCE_CHARS for sentence in sentences)
 

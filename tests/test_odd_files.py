@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import filler, note, paths
+from support import as_ordinary_user, filler, note, paths
 
 
 def cap_memory():
@@ -40,20 +40,14 @@ def test_files_that_are_left_out_are_named(memory):
     assert all(cause in causes[name] for name, cause in expected.items())
 
 
-def test_unreadable_files_are_named_and_tried_again(memory, monkeypatch):
-    real_open = os.open
-
-    def refuse(path, *rest, **options):  # Permissions do not bind root, who runs the tests in containers.
-        if os.fsencode(path).endswith((b"locked.md", b"vault/")):
-            raise PermissionError(13, "Permission denied")
-        return real_open(path, *rest, **options)
-
+def test_unreadable_files_are_named_and_tried_again(memory):
     memory.write({"locked.md": "kestrel", "vault/a.md": "kestrel"})
-    session = memory.session()
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "open", refuse)
-        assert memory.search_here("kestrel", session)["warnings"][0].count("Permission denied") == 2
-    assert len(memory.search_here("kestrel", session)["results"]) == 2
+    for name in ("locked.md", "vault"):
+        (memory.root / name).chmod(0)
+    assert memory.json("kestrel", preexec_fn=as_ordinary_user)["warnings"][0].count("Permission denied") == 2
+    for name in ("locked.md", "vault"):
+        (memory.root / name).chmod(0o700)
+    assert len(memory.json("kestrel", preexec_fn=as_ordinary_user)["results"]) == 2
 
 
 def test_the_memory_folder_may_be_a_symlink(memory):
@@ -80,6 +74,16 @@ def test_deep_nesting_does_not_overflow_the_stack(memory):
     header = "".join(f"{' ' * depth}k:\n" for depth in range(300))
     memory.write({"d/" * 300 + "a.md": "kestrel", "b.md": f"---\n{header}flow: {'[' * 5000}kestrel{']' * 5000}\n---\n"})
     assert len(memory.find("kestrel")) == 2
+
+
+@pytest.mark.parametrize(
+    "items", ["[" + "a," * 16_000 + "]", "{" + "".join(f"{n}: a," for n in range(4000)) + "}"], ids=len
+)
+def test_long_nested_keys_do_not_fill_the_memory(memory, items):
+    keys = "".join(f"{' ' * depth}{'k' * 80}{(' ' + 'k' * 40) * 3}:\n" for depth in range(110))
+    memory.write({"a.md": f"---\n{keys}{' ' * 110}x: {items}\n---\n", "b.md": "kestrel"})
+    assert paths(memory.json("kestrel", preexec_fn=cap_memory)) == ["b.md"]
+    assert (memory.cache / "notes.sqlite").stat().st_size < 3 << 20
 
 
 def test_conflict_markers_are_flagged(memory):

@@ -1,5 +1,7 @@
 """Each ingredient of the ranking, shown by a memory whose best note changes when the ingredient is taken out."""
 
+import random
+
 import pytest
 
 import memfs_search
@@ -12,40 +14,25 @@ INGREDIENTS = {
     "RARITY_POWER": (0, "deploy kestrel", "deploy deploy", "kestrel", {f"{n}.md": "deploy" for n in range(3)}),
     "SATURATION": (0, "kestrel", "kestrel bird bird", "kestrel kestrel", {}),
     "LENGTH_PENALTY": (0, "kestrel", f"kestrel\n{filler(50)}", "kestrel", {}),
-    "ABOUT_WEIGHT": (0, "kestrel", "kestrel", note("kestrel", description="kestrel"), {}),
-    "SENTENCE_WEIGHT": (0, "barn kestrel", "Kestrel here. Barn too.", "Kestrel here, barn too.", {}),
+    "ABOUT_WEIGHT": (0, "kestrel", "kestrel", "# Kestrel nest", {}),
     "PASSAGE_WEIGHT": (0, "barn kestrel", f"Kestrel here. {PAD}Barn.", f"Kestrel here. Barn. {PAD}", {}),
-    "COVERAGE_WEIGHT": (
-        0,
-        "barn kestrel",
-        note("kestrel", name="kestrel"),
-        f"Kestrel. {PAD}Barn.",
-        dict.fromkeys(["b.md", "c.md"], "barn"),
-    ),
-    "PAIR_WEIGHT": (0, "red team", "team red", "red\nteam", {}),
-    "STOP_PAIR_WEIGHT": (0, "flight to oslo", "to flight, oslo", "to oslo, flight", {}),
-    "PHRASE_WEIGHT": (0, "red team review", "red team team review", "red team review team", {}),
-    "STOP_WEIGHT": (0, "before each launch", "launch day, after", "launch day, before", {}),
-    "STOP_BUDGET": (
-        99,
-        "when and where was my own very first visit",
-        "Visit, very: my was where when",
-        "Visit, first",
-        {},
-    ),
-    "FILLER_WEIGHT": (0, "remember fresh milk", "milk, discard", "milk, remember", {}),
-    "EXACT_WEIGHT": (0, "what is max_retries for", "max retries", "max_retries", {}),
-    "SPLIT_WEIGHT": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
-    "PART_WEIGHT": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),
-    "PREFIX_WEIGHT": (0, "auth", "auth, something else", "auth, authentication", {"b.md": "authorised"}),
-    "TYPED_FORM_BOOST": (1, "universe", "university", "universe, of course", {}),
-    "DATE_WEIGHT": (0, "2026/3/4", note("3 or 4", date="2026-05-09"), note("x", date="4 March 2026"), {}),
+    "PAIR": (0, "red team", "team red", "red\nteam", {}),
+    "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
+    "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
+    "PART": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),
+    "PREFIX": (0, "auth", "auth, other", "auth, authentication", {"b.md": "authorised"}),
+    "TYPED": (0, "universe", "university", "universe, of course", {}),
+    "DATE": (0, "2026/3/4", note("3 or 4", date="2026-05-09"), note("x", date="4 March 2026"), {}),
     "RECENCY_BOOST": (1, "standup", note("standup", date="2025-01-01"), note("standup moved", date="2026-01-01"), {}),
     "CORE_BOOST": (1, "tea", None, "tea please", {"MEMORY.md": "", "a/a.md": "tea"}),
-    "INDEX_FILE_PENALTY": (1, "kestrel", "- [kestrel](gone.md)\n- [kestrel](lost.md)\n", f"kestrel {PAD}", {}),
     "LINK_PULL": (0, "acme", "acme", f"acme {PAD}", {"acme.md": "# Acme\nSee [[z]]."}),
-    "LINK_FIT_PULL": (0, "acme founder", "acme", f"acme {PAD}", {"acme.md": "See [[a]].\n\nAcme founder: [[z]]."}),
 }
+
+
+def take_out(monkeypatch, name, neutral):
+    weight = getattr(memfs_search, name)
+    is_kind = isinstance(weight, memfs_search.Kind)
+    monkeypatch.setattr(memfs_search, name, weight._replace(weight=neutral) if is_kind else neutral)
 
 
 @pytest.mark.parametrize("weight", INGREDIENTS)
@@ -56,7 +43,7 @@ def test_ranking_ingredient(memory, monkeypatch, weight):
     neutral, query, loser, winner, others = INGREDIENTS[weight]
     memory.write({"z.md": winner, **({"a.md": loser} if loser else {}), **others})
     assert z_wins()
-    monkeypatch.setattr(memfs_search, weight, neutral)
+    take_out(monkeypatch, weight, neutral)
     assert not z_wins()
 
 
@@ -71,17 +58,9 @@ def rivals(line, count=14):
 
 # weight: (the value that takes it out, query, the note). With the weight the snippet holds ANSWER.
 SNIPPET_INGREDIENTS = {
-    "BOUND_CARRY": (0, "flush cache", f"To flush the cache:\n\n```\nANSWER\n```\n{rivals('Flush')}"),
-    "FORWARD_CARRY": (0, "lock code", f"{rivals('Lock')}I set the lock code. It is ANSWER, as it was the year before."),
-    "BACKWARD_CARRY": (
-        0,
-        "lock code",
-        f"{rivals('Lock')}It is ANSWER, as it was the year before. That is the lock code.",
-    ),
-    "PARAGRAPH_CARRY": (0, "lock code", f"{rivals('Other')}The lock code.\n\nANSWER.\n\n{rivals('Other')}"),
+    "CLOSE_CARRY": (0, "flush cache", f"To flush the cache:\n\n```\nANSWER\n```\n{rivals('Flush')}"),
+    "LOOSE_CARRY": (0, "lock code", f"{rivals('Other')}The lock code.\n\nANSWER.\n\n{rivals('Other')}"),
     "OWN_WORTH_SHARE": (0, "key lock code", f"{SECTIONS}# End\nCode, lock, key.\n\nCode, lock ANSWER{TAIL}{KEYS}"),
-    "REPEAT_POWER": (0, "lock bike", f"{rivals('Lock')}{rivals('Other', 2)}Bike ANSWER{TAIL}"),
-    "LINK_LINE_WEIGHT": (1, "lock", f"{rivals('- [lock](x.md)')}# More\nLock ANSWER{TAIL}"),
     "OPENING_BOOST": (0, "lock code", note(f"Lock ANSWER{TAIL}\n{filler(20)}{SECTIONS}", name="lock code")),
 }
 
@@ -90,13 +69,21 @@ SNIPPET_INGREDIENTS = {
 def test_snippet_ingredient(memory, monkeypatch, weight):
     neutral, query, text = SNIPPET_INGREDIENTS[weight]
     assert "ANSWER" in memory.write({"a.md": text}).search_here(query)["results"][0]["snippet"]
-    monkeypatch.setattr(memfs_search, weight, neutral)
+    take_out(monkeypatch, weight, neutral)
     assert "ANSWER" not in memory.search_here(query)["results"][0]["snippet"]
 
 
-def test_an_index_file_does_not_beat_the_note_it_points_to(memory):
-    memory.write({"MEMORY.md": "- [Kestrel nest](birds/z.md): where the kestrel nest is\n", "birds/z.md": "A nest."})
-    assert memory.find("kestrel nest") == ["birds/z.md", "MEMORY.md"]
+def test_the_first_results_do_not_depend_on_the_limit(server, memory):
+    chance = random.Random(1)
+    words = [f"word{letter}" for letter in "abcdefghijkl"]
+    memory.write({f"{n}.md": ". ".join(chance.choices(words, k=chance.randint(3, 200))) for n in range(120)})
+    for query in (" ".join(chance.sample(words, 3)) for _ in range(10)):
+        all_fifty = server.find(query, limit=50)
+        assert [server.find(query, limit=limit) for limit in (1, 8, 25)] == [
+            all_fifty[:1],
+            all_fifty[:8],
+            all_fifty[:25],
+        ]
 
 
 def test_a_quoted_phrase_comes_first_even_in_a_large_memory(memory):
@@ -121,13 +108,7 @@ def test_a_snippet_is_the_files_own_text_and_splits_no_character(memory, unit):
 @pytest.mark.parametrize(("runner_up", "doubt", "winner"), [(9, 0, "z"), (5, 0, "a"), (5, 0.7, "z")])
 def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
     def hit(path, score=0):
-        return memfs_search.Hit(memfs_search.Candidate(0, path, False, "", "", False, False, None), {}, {}, 0, score)
+        return memfs_search.Hit(memfs_search.Entry(ord(path), path), None, score, {"held"}, {}, 0)
 
-    fused = memfs_search.fuse([hit("a", 10), hit("z", runner_up)], [hit("z")], doubt)
-    assert max(fused, key=lambda hit: hit.score).candidate.path == winner
-
-
-def test_links_are_followed_from_a_hit_whose_body_holds_only_a_stop_word(memory):
-    memory.write({f"{n}.md": note("x", name="kestrel") for n in range(25)})
-    memory.write({"system/z.md": note(f"See [[1]] again.\n{filler(90)}", name="kestrel")})
-    assert memory.find("again kestrel", limit=50)[0] == "system/z.md"
+    query = memfs_search.Query({"held": 1 - doubt, "lacked": doubt}, {"held", "lacked"}, [], [], {})
+    assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner

@@ -123,6 +123,16 @@ def test_a_date_in_a_name_is_found_however_it_is_typed(server, memory, name):
     assert set(server.find("march 4", limit=2)) == {f"{name}.md", "2025-03-04.md"}
 
 
+def test_only_the_words_of_a_date_are_found_by_it(memory):
+    memory.write({"2026-03-04.md": "A quiet day."})
+    assert memory.search("4 March 2026 marmalade decorator 4711")["unknown_words"] == ["marmalade", "decorator", "4711"]
+
+
+def test_a_phrase_never_runs_into_the_parts_of_an_identifier(memory):
+    memory.write({"a.md": "Call teamLeader about red", "z.md": f"{filler(40)}The red team."})
+    assert memory.find('"red team"')[0] == "z.md"
+
+
 def test_a_query_of_punctuation_says_why_it_finds_nothing(memory):
     assert "no words" in memory.write({"a.md": "a && b"}).search("&&")["warnings"][0]
 

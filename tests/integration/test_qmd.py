@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import COMMAND, Memory, eventually, filler, note, paths, processes
+from support import COMMAND, Memory, eventually, filler, heed_ctrl_c, note, paths, processes
 
 NOTES = {
     "My Notes/Pets (old).md": note(f"{filler(40)}\n# Animals\nOur dog Biscuit sees the vet every spring.", a="b"),
@@ -176,7 +176,9 @@ def test_set_up_downloads_the_model_and_resumes(memory):
         "HF_ENDPOINT": f"http://127.0.0.1:{host.server_port}",
     }
     assert memory.search("sedan", mode="hybrid")["mode"] == "keyword" and not sent
-    first = subprocess.Popen([*COMMAND, "--qmd-setup"], env=memory.env, stderr=subprocess.PIPE, text=True)
+    first = subprocess.Popen(
+        [*COMMAND, "--qmd-setup"], env=memory.env, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+    )
     assert eventually(lambda: sum(sent) > 60e6, 120)
     first.send_signal(signal.SIGINT)
     progress = first.communicate()[1]
