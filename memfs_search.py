@@ -50,7 +50,7 @@ import unicodedata
 import zlib
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -77,9 +77,11 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_REQUEST_BYTES = 2**20
 MAX_HEADER_CHARS = 64_000
 MAX_QUERY_CHARS = 4_000
-MAX_QUERY_TERMS = 64  # A pasted paragraph is searched by its rarest words.
+MAX_QUERY_TERMS = 96  # A pasted paragraph is searched by its rarest words.
 MAX_LIST_ITEMS = 100
+MAX_WORDINGS = 8
 DEFAULT_RESULTS = 8
+MIN_TEXT_RESULTS = 3  # Text lists more only if they get a snippet.
 MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 MAX_HISTORY_COMMITS = 5_000
@@ -88,6 +90,8 @@ CHILD_SECONDS = 45
 
 SENTENCE_CHARS = 300
 SNIPPET_CHARS = 600
+MAX_SNIPPET_CHARS = 2_000
+LINE_CHARS = 200  # of an exact match, or a description
 FULL_CHARS = 6_000
 PAGE_CHARS = 20_000  # Letta's default limit on a file, so nearly every note is one page.
 
@@ -111,28 +115,48 @@ PART = Kind(0.4, finds=False)  # one part of an identifier, or one character of 
 DETAIL = Kind(0.4, admits=False, finds=False)  # a part that says too little by itself
 PAIR = Kind(0.7, admits=False, finds=False)  # two of the query's words side by side
 DATE = Kind(2.0)  # a day or a month, however it was typed
+RARE_FORM_BONUS = 4.0  # TYPED counts so much more where it is the only word, and one page has it
+ALSO_WEIGHT = 0.5  # a term that only another wording has
+REPEAT_WEIGHT = 0.2  # more for each further wording that has it
 RARITY_POWER = 0.5  # Under 1, so that one rare word does not outvote all the others.
 
 # How a note earns its score.
 SATURATION = 1.2  # BM25's k1
 LENGTH_PENALTY = 0.6  # BM25's b
 USUAL_PAGE_CHARS = 2_500  # Fixed rather than averaged, so that all short notes count as about equally short.
-ABOUT_WEIGHT = 1.0  # a term in the path, frontmatter or title
-PASSAGE_WEIGHT = 0.9  # the best three sentences in a row
+ABOUT_WEIGHT = 0.6  # a term in the path, frontmatter or title
+PASSAGE_WEIGHT = 0.9  # the best two sentences in a row, with what they stand under
 CORE_BOOST = 1.05
 RECENCY_BOOST = 1.01  # the newest dated candidate against the oldest
 LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
 
+# The verdict.
+STRONG_COVERAGE = 0.38  # the share of what was asked that the first result must hold, averaged over the wordings
+UNKNOWN_WEIGHT = 1.7  # A word that no note holds says more than any that one does.
+GUESS_CREDIT = 0.5  # what a word counts for if only a word like it was found
+
 # What a sentence is worth to a snippet.
-CLOSE_CARRY = 0.85  # the share that passes to its neighbour in a paragraph, or to what it introduces
-LOOSE_CARRY = 0.4  # and across the end of a paragraph
-OWN_WORTH_SHARE = 0.5  # what that neighbour adds for its own matches
-OPENING_BOOST = 2.0  # Asked for its very subject, a note answers in its first sentences.
+CONTEXT_SHARE = 0.7  # of the terms in the headings and items that it stands under
+SPREAD_POWER = 0.25  # A word that is all over a note does not point at the answer in it.
+OPENING_BOOST = 1.5  # A note says what matters first.
 OPENING_SENTENCES = 4  # The boost has halved by here.
+NEWEST_ENTRY_BOOST = 2.0  # a log's newest matching entry against its oldest
+CLOSE_CARRY = 0.9  # the share that passes to its neighbour in a paragraph, or to what it introduces
+LOOSE_CARRY = 0.4  # and across the end of a paragraph
+
+# How a reply spends its characters.
+REPLY_CHARS = 1_350  # on snippets, if there is one likely result
+DOUBT_CHARS = 600  # up to so many more, the less likely the first result is
+ONE_WORDING_STRETCH = 1.35  # One wording finds the answer's sentence less surely than several.
+WEAK_REPLY_CHARS = 800
+MIN_SNIPPET_CHARS = 240  # With a smaller share, a result gets one line.
+LIKELIHOOD_POWER = 3  # A result is as likely as its score against the best, to this power,
+RANK_DECAY = 0.65  # times this for each result above it.
+WHOLE_NOTE_STRETCH = 1.25  # A note may overdraw its share so much to be shown whole, which saves opening it.
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
 VECTOR_WEIGHT = 0.15
-VECTOR_DOUBT_WEIGHT = 0.9  # more, by the share of the query that the best keyword hit does not hold in one sentence
+VECTOR_DOUBT_WEIGHT = 0.9  # more, by the share of the query that the best keyword hit does not hold in one passage
 VECTOR_RANK_OFFSET = 5  # The bonus has halved by this rank.
 
 # ---- From a request to hits ----
@@ -171,8 +195,10 @@ class Request(NamedTuple):
 
     action: str = "search"
     query: str = ""
+    also: Sequence[str] = ()
     mode: str = "keyword"
-    limit: int = DEFAULT_RESULTS
+    limit: int = 0  # none given
+    exact: bool = False
     files_only: bool = False
     full: bool = False
     path: Sequence[str] = ()
@@ -195,6 +221,7 @@ class Commit(NamedTuple):
     commit: str
     date: str
     subject: str
+    body: str
     blobs: dict[str, str]  # of each path that it changed; the last one of a path that it deleted
 
 
@@ -210,7 +237,8 @@ class Entry(NamedTuple):
     title: str = ""
     conflict: bool = False
     fields: str = "{}"  # as JSON, since few searches read them
-    commit: Commit | None = None  # for history: the one that removed this text
+    commit: Commit | None = None  # for history: the one that removed this text, or whose message it is
+    source: str = ""  # which of those: "removed" or "message"
 
 
 class Page(NamedTuple):
@@ -219,19 +247,25 @@ class Page(NamedTuple):
     number: int
     is_last: bool
     first_line: int  # of `text`
-    start: int  # the body's first sentence. Before it comes the frontmatter or, on a later page, the heading in force.
+    start: int  # the body's first sentence. Before it comes the frontmatter or, on a later page, the open headings.
     text: str
     kinds: str  # a letter a sentence
     about: str  # tokens of the path, frontmatter and title
     tokens: str  # the words of every sentence, then the extra tokens of every sentence
     cuts: Sequence[int]  # where each sentence starts in `text`, then its length
     token_cuts: Sequence[int]  # where each of those runs ends in `tokens`
+    parents: Sequence[int]  # the heading, list item or table header that each sentence stands under, or -1
+    days: Sequence[int]  # the date of the log entry that each is part of, as 20260314, or 0
 
     def span(self, start: int, stop: int) -> str:
         return self.text[self.cuts[start] : self.cuts[stop]]
 
     def sentence(self, number: int) -> str:
-        return self.span(number, number + 1)
+        return self.text[self.cuts[number] : self.cuts[number + 1]]
+
+    def ancestors(self, number: int) -> Iterator[int]:
+        while (number := self.parents[number]) >= 0:
+            yield number
 
 
 class Hit(NamedTuple):
@@ -239,12 +273,19 @@ class Hit(NamedTuple):
     page: Page
     score: float
     about: Needles  # the terms in the note's path, frontmatter and title
-    sentences: dict[int, Needles]  # the terms in each sentence that has some
+    held: Needles  # and those anywhere in the page
     quotes: int  # how many of the quoted phrases it holds
-    passage: range = range(0)  # the sentences that QMD matched
+    sentences: dict[int, Needles] = {}  # the terms in each sentence that has some, once they are located
+    passage: Needles = set()  # the terms in its best passage
+    nearest: range = range(0)  # the sentences that QMD matched
 
 
 # ---- Reports. A field's name is its key in JSON, which leaves out a field that has its default. ----
+
+
+class Line(NamedTuple):
+    line: int
+    text: str
 
 
 class Result(NamedTuple):
@@ -252,11 +293,16 @@ class Result(NamedTuple):
     line: int
     score: float
     core: bool
+    updated: str
     description: str
     heading: str
     snippet: str
+    whole: str = ""  # "note" or "section", if the snippet holds all of it
+    lines: Sequence[Line] = ()  # of an exact match
+    more_lines: int = 0  # that match as well as those shown
     cut: bool = False
     conflict: bool = False
+    source: str = ""
     commit: str = ""
     date: str = ""
     subject: str = ""
@@ -267,17 +313,36 @@ class FileName(NamedTuple):
     path: str
 
 
-Item = Union[Result, FileName]
+class ListedNote(NamedTuple):
+    path: str
+    updated: str
+    core: bool
+    description: str
+
+
+class ListedCommit(NamedTuple):
+    commit: str
+    date: str
+    subject: str
+    paths: list[str]
+    more_paths: int = 0
+
+
+Item = Union[Result, FileName, ListedNote, ListedCommit]
 
 
 class SearchReport(NamedTuple):
     query: str
     mode: str
     memory_dir: str
-    results: Sequence[Item]
+    match: str
+    total: int
+    results: Sequence[Item]  # `commits` in JSON, for a list of them
     unknown_words: Sequence[str]
     warnings: Notices
     corrections: Mapping[str, str] = {}  # as typed -> as searched
+    advice: Sequence[str] = ()  # what to try next
+    exact: bool = False
     action: str = "search"
     omitted: int = 0
 
@@ -298,6 +363,7 @@ class StatusReport(NamedTuple):
     skipped: Sequence[Problem]
     warnings: Notices
     problem: str = ""
+    other_files: int = 0  # which only `assets` searches
     found_by: str = ""
     layout: str = ""
     index: str = ""  # type: ignore[assignment]
@@ -391,7 +457,10 @@ def one_line(text: str) -> str:
 
 
 def caseless(text: str) -> str:
-    return unicodedata.normalize("NFC", text[:MAX_QUERY_CHARS]).casefold()
+    """Composed too, unless a run of marks is so long that sorting it would take quadratic time."""
+    if not (text.isascii() or re.search(r"[^\w\x00-\x7f]{200}", text)):
+        text = unicodedata.normalize("NFC", text)
+    return text.lower().replace("ς", "σ")
 
 
 # ==== 2. Paths ========================================================================================================
@@ -816,17 +885,21 @@ def month_of(date: str) -> str:
 
 # ---- Markdown ----
 
-BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+))(.*)"
+BLOCK_LINE = r"\n(?:(#{1,6})[ \t]|[ \t]{0,12}(```+|~~~+)|(?=\|.*\n\|[ :]*-[-|: ]*\n).*\n)(.*)"
 SENTENCE_END = (
     r"[.!?\n。！？।](?:(?<=\n)(?![ \t]{0,8}[a-z(`])\n*"  # a line end, unless the sentence is only wrapped there
     r"""|(?<=[.!?])(?<!\n\d\.)["')*]{0,2}(?: {1,2}(?![a-z \n])|\n+)"""
     r"|(?<=[。！？।])\n*)"
 )
 LINE_END = r"\n+"
+FIELD_END = r"\n+(?![ \t]|- )"
+LINE_START = r"([ \t]*)([-*+] |\d{1,3}[.)] |\|)?"
+ENTRY_DATE_CHARS = 48  # how far into a line its date may reach
 LINK = r"(?:\]\(<?|\[\[)([^()\[\]<>|#\n]{1,300})"
 PAGE_SLACK_CHARS = 2_000  # how far a full page runs on to reach the end of a paragraph
 REPEATED_ABOUT = 8  # how much of what a note is about its later pages repeat
-FIELD, HEADING, CODE, PROSE = "fhcp"
+# Kinds of block. A heading's is its level, and those up to TABLE_HEADER sort as they nest.
+TITLE, TABLE_HEADER, CODE, FIELD, PROSE = "07cfp"
 Block = tuple[str, str]  # a kind, and text
 
 
@@ -863,18 +936,29 @@ def cut_blocks(body: str) -> Iterator[Block]:
                 yield CODE, body[start : line.end()]
                 start = line.end()
                 fence = ""
-        elif hashes or "`" not in rest:
+        elif not mark or "`" not in rest:
             yield PROSE, body[start : line.start()]
             start = line.start()
             fence = mark
-            if hashes:
-                yield HEADING, body[start : line.end()]
+            if not mark:
+                yield str(len(hashes) or TABLE_HEADER), body[start : line.end()]
                 start = line.end()
     yield CODE if fence else PROSE, body[start:]
 
 
 def heading_text(line: str) -> str:
     return re.sub(r" #+$", "", line[:SENTENCE_CHARS].lstrip("#").strip()).rstrip()
+
+
+def take_title(blocks: list[Block]) -> str:
+    """The heading that a note opens with. It is marked as the title, unless it is one of several at its level."""
+    kinds = [kind for kind, _ in blocks]
+    for place, (kind, block) in enumerate(blocks[:3]):
+        if kind < TABLE_HEADER:
+            if kinds.count(kind) == 1:
+                blocks[place] = (TITLE, block)
+            return heading_text(block)
+    return ""
 
 
 def date_words(date: str) -> str:
@@ -887,7 +971,7 @@ def date_words(date: str) -> str:
 def parse_note(path: str, text: str) -> Note:
     fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
     body = cut_blocks(text[body_start:]) if is_note_name(path) else [(CODE, text)]
-    blocks = [(FIELD, text[:body_start]), *body]
+    blocks = [(FIELD, text[:body_start]), *(block for block in body if block[1])]
     dates: list[str] = []
     day = ""
     for source in (path, *fields.get("date", ())[:1]):
@@ -896,7 +980,7 @@ def parse_note(path: str, text: str) -> Note:
         days = list(filter(is_whole_date, readings))
         if len(days) == 1 and not day:
             day = days[0]
-    title = next((heading_text(block) for kind, block in blocks[:3] if kind == HEADING), "")
+    title = take_title(blocks)
     conflict = "<<<<<<<" in text and all(re.search(f"(?m)^{mark}{{7}}(?: |$)", text) for mark in "<>")
     about = [*map(date_words, dates), without_extension(path), title, *chain(*fields.values())]
     about = cut_sentences("\n".join(about).replace("\0", " "), LINE_END)
@@ -934,14 +1018,17 @@ def cut_sentences(text: str, boundary: str = SENTENCE_END) -> list[str]:
 
 
 def sentences_of(blocks: Iterable[Block]) -> tuple[str, list[str]]:
-    """The kind of each sentence, and the sentences."""
+    """The kind of each sentence, and the sentences. There is at least one."""
     kinds = ""
     sentences = []
     for kind, block in blocks:
-        pieces = cut_sentences(block, SENTENCE_END if kind == PROSE else LINE_END)
+        is_short = kind <= TABLE_HEADER and len(block) <= SENTENCE_CHARS
+        pieces = (
+            [block] if is_short else cut_sentences(block, {PROSE: SENTENCE_END, FIELD: FIELD_END}.get(kind, LINE_END))
+        )
         kinds += kind * len(pieces)
         sentences += pieces
-    return kinds, sentences
+    return kinds or PROSE, sentences or [""]
 
 
 def page_end(text: str, full_at: int) -> int:
@@ -949,7 +1036,7 @@ def page_end(text: str, full_at: int) -> int:
     limit = full_at + PAGE_SLACK_CHARS
     if len(text) <= limit:
         return len(text)
-    for boundary in ("\n\n+", SENTENCE_END):
+    for boundary in ("\n\n+", LINE_END, SENTENCE_END):
         if found := re.compile(boundary).search(text, full_at, limit):
             return found.end()
     return clean_cut(text, full_at, limit)
@@ -974,14 +1061,39 @@ def cut_pages(note: Note, line: int = 1) -> Iterator[Draft]:
             line += block.count("\n", start, end)
             room -= end - start
             start = end
-        if kind == HEADING:
-            headings = [(kind, block[: SENTENCE_CHARS - 1].rstrip() + "\n")]
+        if kind <= TABLE_HEADER:
+            headings = [heading for heading in headings if heading[0] < kind]
+            headings.append((kind, block[: SENTENCE_CHARS - 1].partition("\n")[0] + "\n"))
     yield draft._replace(is_last=True)
 
 
-def heading_of(page: Page, sentence: int) -> str:
-    at = page.kinds.rfind(HEADING, 0, sentence + 1)
-    return heading_text(page.sentence(at)) if at >= 0 else ""
+def outline(kinds: str, sentences: list[str]) -> tuple[list[int], dict[int, list[str]]]:
+    """What each sentence stands under, and the dates of the sentences that open a log's entries."""
+    parents = []
+    dates = {}
+    open_lines = [(-1, -1)]  # the depth and number of each
+    starts_line = True
+    for number, (kind, sentence) in enumerate(zip(kinds, sentences)):
+        if starts_line and kind not in (FIELD, CODE):
+            indent, marker = re.findall("^" + LINE_START, sentence[:ENTRY_DATE_CHARS])[0]
+            depth = int(kind) if kind < TABLE_HEADER else 8 + 2 * len(indent) + bool(marker and kind == PROSE)
+            while open_lines[-1][0] >= depth:
+                open_lines.pop()
+            parents.append(open_lines[-1][1])
+            open_lines.append((depth, number))
+            if not sentence[:1].isalpha() and (found := find_dates(sentence[:ENTRY_DATE_CHARS])):
+                dates[number] = list(found)
+        else:
+            parents.append(open_lines[-1][1])
+        starts_line = sentence.endswith("\n")
+    return parents, dates
+
+
+def heading_trail(page: Page, sentence: int) -> str:
+    """The title is left out where there are other headings."""
+    above = [at for at in (sentence, *page.ancestors(sentence)) if page.kinds[at] < TABLE_HEADER]
+    trail = [at for at in above if page.kinds[at] != TITLE] or above
+    return " / ".join(heading_text(page.sentence(at)) for at in reversed(trail))
 
 
 def line_of(page: Page, sentence: int) -> int:
@@ -1073,11 +1185,11 @@ def camel_parts(word: str) -> list[str]:
     return [] if is_hash or len(parts) < 2 else [part.lower() for part in parts]
 
 
-def whole_forms(whole: str, pieces: list[str]) -> list[str]:
-    """What an identifier can be asked for by, besides its words."""
+def whole_forms(whole: str) -> list[str]:
+    """What an identifier can be asked for by, besides its words: e-mail is also email, and #a/b also #a."""
     if "/" in whole:
-        return [whole, *(segment for segment in whole.split("/") if re.search("[.#]", segment))]
-    return [whole, "".join(pieces).casefold()] if whole[0].isalpha() else [whole]  # e-mail is also email
+        return [whole, *chain(*(whole_forms(part) for part in whole.split("/") if re.search("[.#]", part)))]
+    return [whole, "".join(re.findall(LETTER, whole))] if whole[0].isalpha() else [whole]
 
 
 def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
@@ -1097,7 +1209,7 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
             if parts := camel_parts(piece):
                 extras += [*parts, "^".join(parts)]  # The last tells parseLabel from parse_label.
         if sigil or len(pieces) > 1:
-            extras += whole_forms((sigil + compound + suffix).casefold(), pieces)
+            extras += whole_forms((sigil + compound + suffix).casefold())
     return words, extras
 
 
@@ -1180,25 +1292,49 @@ class Analyser:
         return zip("".join(pieces[::2]).split(self.BREAK), "".join(pieces[1::2]).split(self.BREAK))
 
 
+class Layout(NamedTuple):
+    kinds: str
+    sentences: list[str]
+    readable: list[str]  # what each sentence is indexed as
+    parents: list[int]
+    days: list[int]
+
+
+def lay_out(draft: Draft) -> Layout:
+    kinds, sentences = sentences_of(draft.lead + draft.blocks)
+    parents, dates = outline(kinds, sentences)
+    readable = sentences.copy()
+    for number in range(kinds.count(FIELD)):
+        readable[number] = re.sub(r"(?<!\S)\S*:(?!\S)", "", sentences[number])  # Keys are not searchable.
+    days = [0] * len(kinds)
+    for number, found in dates.items():
+        readable[number] += " " + " ".join(map(date_words, found))
+        days[number] = int(found[0].replace("-", "").replace("x", ""))
+    for number, parent in enumerate(parents if dates else ()):
+        if parent >= 0:
+            days[number] = days[number] or days[parent]
+    return Layout(kinds, sentences, readable, parents, days)
+
+
 def analyse_pages(drafts: Sequence[Draft], analyser: Analyser) -> Iterator[Page]:
-    cut = [sentences_of(draft.lead + draft.blocks) for draft in drafts]
-    runs = analyser.analyse(chain(*(sentences + draft.about for draft, (_, sentences) in zip(drafts, cut))))
-    for draft, (kinds, sentences) in zip(drafts, cut):
+    layouts = list(map(lay_out, drafts))
+    runs = analyser.analyse(chain(*(layout.readable + draft.about for draft, layout in zip(drafts, layouts))))
+    for draft, (kinds, sentences, _, parents, days) in zip(drafts, layouts):
+        tokens = list(chain(*zip(*islice(runs, len(kinds)))))
         start = len(draft.lead) if draft.number else kinds.count(FIELD)
-        own = list(islice(runs, len(sentences)))
-        own[: kinds.count(FIELD)] = [("", "")] * kinds.count(FIELD)
-        tokens = list(chain(*zip(*own)))
         yield Page(
             draft.number,
             draft.is_last,
             draft.first_line,
-            start,
-            "".join(sentences),
-            kinds,
+            start=start if draft.number or any(map(str.strip, sentences[start:])) else 0,
+            text="".join(sentences),
+            kinds=kinds,
             about=" " + STOP.join(map("".join, islice(runs, len(draft.about)))),
             tokens=" " + "".join(tokens),
-            cuts=array("I", accumulate(map(len, sentences), initial=0)),
-            token_cuts=array("I", accumulate(map(len, tokens))),
+            cuts=array("i", accumulate(map(len, sentences), initial=0)),
+            token_cuts=array("i", accumulate(map(len, tokens))),
+            parents=array("i", parents),
+            days=array("i", days),
         )
 
 
@@ -1313,7 +1449,7 @@ SCHEMA = """
     CREATE TABLE head (signature);
     INSERT INTO head VALUES ('');
     CREATE TABLE commits (path PRIMARY KEY, blob, date) WITHOUT ROWID;
-    CREATE TABLE folders (path PRIMARY KEY, signature) WITHOUT ROWID;
+    CREATE TABLE folders (path PRIMARY KEY, signature, assets) WITHOUT ROWID;
     CREATE TABLE notes (
         id INTEGER PRIMARY KEY, path, folder, name, stamp, digest, updated, problem, skipped, core_layout,
         day, description, title, conflict, fields);
@@ -1329,8 +1465,9 @@ SCHEMA = """
         FROM notes WHERE NOT skipped;
     CREATE TABLE pages (id INTEGER PRIMARY KEY, note, number, is_last, first_line, digest);
     CREATE INDEX pages_by_note ON pages (note, number);
+    CREATE INDEX second_pages ON pages (note) WHERE number = 1;
     -- Apart from `pages`, which every match is joined to.
-    CREATE TABLE texts (id INTEGER PRIMARY KEY, start, text, kinds, about, tokens, cuts, token_cuts);
+    CREATE TABLE texts (id INTEGER PRIMARY KEY, start, text, kinds, about, tokens, cuts, token_cuts, parents, days);
     CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
     CREATE INDEX spellings_by_ending ON spellings (ending);
     CREATE VIRTUAL TABLE fts USING fts5(about, tokens, content='', tokenize="ascii tokenchars '-_./:@''&#$+^~'");
@@ -1391,6 +1528,9 @@ class Tables:
     def page_count(self) -> int:
         return self.number("SELECT count(*) FROM pages")
 
+    def asset_count(self) -> int:
+        return self.number("SELECT total(assets) FROM folders")
+
     def layout(self) -> str:
         return str(self.column("SELECT * FROM layout")[0])
 
@@ -1423,10 +1563,37 @@ class Tables:
         return self.column("SELECT id FROM pages WHERE note = ? ORDER BY number", note_id)
 
     def load(self, page_id: int) -> tuple[Entry, Page]:
-        sql = """SELECT entries.*, number, is_last, first_line, start, text, kinds, about, tokens, cuts, token_cuts
-            FROM pages JOIN texts USING (id) JOIN entries ON entries.id = note WHERE pages.id = ?"""
-        [[*row, cuts, token_cuts]] = self.rows(sql, page_id)
-        return entry_from(row[:9]), Page._make([*row[9:], array("I", cuts), array("I", token_cuts)])
+        sql = """SELECT entries.*, number, is_last, first_line, start, text, kinds, about, tokens, cuts, token_cuts,
+            parents, days FROM pages JOIN texts USING (id) JOIN entries ON entries.id = note WHERE pages.id = ?"""
+        [row] = self.rows(sql, page_id)
+        return entry_from(row[:9]), Page._make([*row[9:-4], *map(partial(array, "i"), row[-4:])])
+
+    def notes_with(self, alternatives: list[Needles]) -> dict[int, bytes]:
+        """The id and path of the notes that hold a term from each set, on whichever of their pages."""
+        if not (alternatives and all(alternatives)):
+            return {}
+        each = ["SELECT note FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ?"] * len(alternatives)
+        sql = f"SELECT id, path FROM notes WHERE id IN ({' INTERSECT '.join(each)})"
+        return dict(self.rows(sql, *map(fts_any, alternatives)))
+
+    def pages_with(self, note_id: int, alternatives: list[Needles]) -> list[int]:
+        sql = "SELECT id FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ? AND +note = ?"
+        return self.column(sql, " AND ".join(f"({fts_any(needles)})" for needles in alternatives), note_id)
+
+    def texts_with(self, piece: str, needles: Iterable[str]) -> Iterator[tuple[Entry, int, str]]:
+        """The first line and whole text of each note that may hold an ASCII piece, and these terms. In path order."""
+        match = fts_any(needles, " AND ")
+        pages = "(SELECT rowid AS id FROM fts WHERE fts MATCH :match) CROSS JOIN pages USING (id)" if match else "pages"
+        sql = f"""SELECT * FROM entries WHERE id IN (
+                SELECT note FROM {pages} CROSS JOIN texts USING (id) WHERE text LIKE :piece ESCAPE '!'
+                UNION SELECT note FROM pages WHERE number = 1)  -- The piece may straddle two pages.
+            ORDER BY path, id"""
+        values = {"match": match, "piece": "%" + re.sub("[%_!]", r"!\g<0>", piece) + "%"}
+        for note in map(entry_from, self.db.execute(sql, values).fetchall()):
+            sql = """SELECT first_line, text, cuts, CASE WHEN number THEN start ELSE 0 END
+                FROM pages JOIN texts USING (id) WHERE note = ? ORDER BY number"""
+            rows = self.rows(sql, note.id)
+            yield note, rows[0][0], "".join(text[array("i", cuts)[start] :] for _, text, cuts, start in rows)
 
     def linked(self, source: str, target: str) -> int | None:
         """The note that a link leads to: from its own folder, else from the root, else by a name that only one has."""
@@ -1541,7 +1708,7 @@ class Mirror(Writer):
         super().__init__(tables)
         self.source = source
         self.unseal = unseal
-        self.signatures: dict[bytes, int | None] = dict(self.run("SELECT * FROM folders"))
+        self.signatures: dict[bytes, int | None] = dict(self.run("SELECT path, signature FROM folders"))
         [self.head] = tables.column("SELECT * FROM head")
         self.skipped: list[Problem] = []
         self.git_error: MemfsError | None = None
@@ -1557,7 +1724,7 @@ class Mirror(Writer):
             signature = hash((zlib.crc32(b"/".join(stamps)), *stamps.values()))
             if signature != self.signatures.get(folder):
                 is_settled = self.update_folder(folder, stamps, now)
-                self.sign(folder, signature if is_settled else None)
+                self.sign(folder, signature if is_settled else None, stamps)
         for folder in gone:
             self.update_folder(folder, {}, now)
             self.run("DELETE FROM folders WHERE path = ?", folder)
@@ -1585,9 +1752,10 @@ class Mirror(Writer):
         self.signatures = dict.fromkeys(self.signatures)
         self.run("UPDATE head SET signature = ?", head)
 
-    def sign(self, folder: bytes, signature: int | None) -> None:
-        if self.signatures.get(folder, "new") != signature:
-            self.insert("folders", folder, signature)
+    def sign(self, folder: bytes, signature: int | None, names: Iterable[bytes]) -> None:
+        row = (folder, signature, sum(not is_note_name(decode(name)) for name in names))
+        if [row] != self.run("SELECT * FROM folders WHERE path = ?", folder):
+            self.insert("folders", *row)
             self.signatures[folder] = signature
 
     def update_folder(self, folder: bytes, stamps: dict[bytes, Stamp], now: int) -> bool:
@@ -1777,9 +1945,18 @@ class Keyword(NamedTuple):
     word: str = ""  # if it is one word, which may be cut short or misspelled
 
 
+class Clue(NamedTuple):
+    """A keyword as the index knows it. A note that holds any of its needles holds it."""
+
+    needles: Needles
+    weight: float
+    credit: float = 1.0
+
+
 class Query(NamedTuple):
     weights: dict[str, float]  # by needle
     admitting: Needles
+    wordings: list[list[Clue]]  # the query's own comes first
     quoted: list[str]
     unknown: list[str]
     corrections: dict[str, str]
@@ -1791,21 +1968,21 @@ class Query(NamedTuple):
 # ---- From text to keywords ----
 
 
-def unspaced_phrases(run: str) -> Iterator[Phrase]:
+def unspaced_keywords(text: str, run: str) -> Iterator[Keyword]:
     """With no dictionary to find the words, every few characters in a row are taken for one."""
-    if len(run) > 2:
-        yield run, SEQUENCE
+    whole: list[Phrase] = [(run, SEQUENCE)] if len(run) > 2 else []
     if len(run) > 1 and run[-1] in KOREAN_PARTICLES:
-        yield run, PART
+        whole.append((run, PART))
         run = run[:-1]
     content = re.sub(UNSPACED_GRAMMAR, " ", run) if len(run) > 2 else run
-    for syllables, ideographs in re.findall(f"([{SYLLABIC}]+)|([^ {SYLLABIC}]+)", content):
-        part = syllables or ideographs
-        size = 3 if syllables else 2
-        for start in range(max(1, len(part) - size + 1)):
-            yield part[start : start + size], WORD
-    if len(run) > 3:  # In a sentence, one Han character may be the word.
-        yield from ((char, PART) for char in re.findall("[\u3400-\u9fff]", content))
+    for part in re.findall(f"[{SYLLABIC}]+|[^ {SYLLABIC}]+", content):
+        size = 3 if re.match(f"[{SYLLABIC}]", part) else 2
+        grams = [(part[start : start + size], WORD) for start in range(max(1, len(part) - size + 1))]
+        for place, char in enumerate(part):
+            phrases = [*grams[max(0, place - size + 1) : place + 1], *whole]
+            if len(run) > 3 and "\u3400" <= char <= "\u9fff":  # In a sentence, one Han character may be the word.
+                phrases.append((char, PART))
+            yield Keyword(text, phrases)
 
 
 def part_kind(word: str, words: list[str]) -> Kind:
@@ -1832,7 +2009,7 @@ def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
     text = chunk.strip(WRAPPING + QUOTE_MARKS + "？。").rstrip(".")
     for unspaced, group in groupby(fold(chunk).split(), is_unspaced):
         if unspaced:
-            yield Keyword(text, list(unspaced_phrases("".join(group))))
+            yield from unspaced_keywords(text, "".join(group))
             continue
         for words, extras in map(split_chunk, group):
             if extras:
@@ -1868,118 +2045,152 @@ def within_edits(first: str, second: str, edits: int) -> bool:
 # ---- From keywords to weighted terms ----
 
 
-class Planner:
-    """Weighs a query's keywords against one index. A word that `others` hold is never taken for a typo."""
+class Lexicon:
+    """What one index knows of words. Each answer is asked for once."""
 
-    def __init__(self, tables: Tables, others: Tables | None = None) -> None:
+    def __init__(self, tables: Tables) -> None:
         self.tables = tables
-        self.others = others
         self.pages = tables.page_count()
-        self.is_terse = False
         self.tokens: dict[str, str] = {}
-        self.weights: dict[str, float] = {}
-        self.admitting: Needles = set()
-        self.corrections: dict[str, str] = {}
+        self.counts: dict[str, int] = {}
+
+    def learn(self, words: Iterable[str]) -> None:
+        if new := set(words).difference(self.tokens):
+            self.tokens |= self.tables.stemmer.tokens(new)
 
     def needle(self, words: Sequence[str], as_typed: bool = False) -> str:
         """A phrase as it stands in a page's tokens. Unless `as_typed`, its last word may have any ending."""
-        words = [self.corrections.get(word, word) for word in words[:MAX_PHRASE_WORDS]]
-        if new := set(words).difference(self.tokens):
-            self.tokens |= self.tables.stemmer.tokens(new)
-        *first, last = map(self.tokens.__getitem__, words)
+        self.learn(words)
+        *first, last = map(self.tokens.__getitem__, words[:MAX_PHRASE_WORDS])
         return "".join([" ", *first, last if as_typed else last[: last.find("~") + 1 or None]])
 
-    def add(self, needle: str, kind: Kind, above: int = 0) -> int:
-        """Make it a term if more than `above` pages hold it, and return how many do."""
-        count = self.tables.count(needle)
-        if count > above:
-            # BM25's IDF, in the form that stays above zero for a word found in most notes.
-            rarity = math.log(1 + (self.pages - count + 0.5) / (count + 0.5))
-            self.weights.setdefault(needle, kind.weight * rarity**RARITY_POWER)
-            if kind.admits:
-                self.admitting.add(needle)
-        return count
+    def count(self, needle: str) -> int:
+        if needle not in self.counts:
+            self.counts[needle] = self.tables.count(needle)
+        return self.counts[needle]
 
-    def add_prefix(self, word: str, count: int) -> int:
-        prefix = word.rstrip(VOWEL_ENDINGS)
-        if len(prefix) < MIN_PREFIX_LETTERS or not (word.isalpha() or re.fullmatch(HASH, word)):
-            return 0
-        # A prefix that finds nothing more than the word would count twice.
-        return self.add(f" {prefix}", PREFIX if count else WORD, above=count)
-
-    def add_keyword(self, keyword: Keyword, words: int) -> bool:
-        """Whether any note holds it, or something near enough. The query has so many `words`."""
-        found = [kind.finds for phrase, kind in keyword.phrases if self.add(self.needle(phrase), kind)]
-        is_found = any(found)
-        word = keyword.word
-        if not word:
-            return is_found
-        count = self.tables.count(self.needle([word]))
-        if len(keyword.phrases) == 1:
-            self.add(self.needle([word], as_typed=True), TYPED)
-        if self.is_terse or not count:
-            count += self.add_prefix(word, count)
-        if count or is_found:
-            return True
-        if words <= PASTED_QUERY_WORDS and (better := self.correct(word)):
-            self.corrections[word] = better
-            self.add(self.needle([word]), WORD)
-        return word in self.corrections
+    def rarity(self, count: int) -> float:
+        """BM25's IDF, in the form that stays above zero for a word found in most notes."""
+        return math.pow(math.log(1 + (self.pages - count + 0.5) / (count + 0.5)), RARITY_POWER)
 
     def correct(self, word: str) -> str:
         """The nearest word that a note holds, and among those the most common."""
-        if (
-            len(word) < MIN_TYPO_LETTERS
-            or not word.isalpha()
-            or (self.others and self.others.count(self.needle([word])))
-        ):
+        if len(word) < MIN_TYPO_LETTERS or not word.isalpha():
             return ""
         edits = 1 if len(word) < TWO_TYPOS_LETTERS else 2
         letters = set(word)
         choices = [(False, 0, "")]
         for other in self.tables.spelled_like(word):
             is_near = len(letters.symmetric_difference(other)) <= edits + 1 and within_edits(word, other, edits)
-            if (is_near or other.startswith(word)) and (count := self.tables.count(self.needle([other], True))):
+            if (is_near or other.startswith(word)) and (count := self.count(self.needle([other], True))):
                 choices.append((within_edits(word, other, 1), count, other))
         return max(choices)[-1]
 
-    def add_dates(self, text: str) -> list[str]:
-        """Returns the words that spell a date which some note has."""
-        words = []
+
+class Wording:
+    """The terms of one way to put the question. `may_correct` says whether a word may be taken for a typo."""
+
+    def __init__(self, text: str, lexicon: Lexicon, may_correct: Callable[[str], bool]) -> None:
+        self.lexicon = lexicon
+        self.may_correct = may_correct
+        self.is_terse = len(text.split()) <= SHORT_QUERY_WORDS
+        self.weights: dict[str, float] = {}
+        self.admitting: Needles = set()
+        self.corrections: dict[str, str] = {}
+        self.also_found_by: dict[str, Needles] = defaultdict(set)  # by word: a date or a compound that it is part of
+        keywords = find_keywords(text)
+        self.keywords = len(keywords)
+        words = words_of(text)
+        self.add_dates(text)
+        self.add_compounds(words)
+        self.clues = list(map(self.add_keyword, keywords))
+        found = {keyword.text for keyword, clue in zip(keywords, self.clues) if clue.needles}
+        self.unknown = list(dict.fromkeys(keyword.text for keyword in keywords if keyword.text not in found))
+        self.add_pairs([self.corrections.get(word, word) for word in words])
+        in_quotes = map(words_of, re.split(f"[{QUOTE_MARKS}]", text)[1:-1:2])
+        self.quoted = [lexicon.needle(words, as_typed=True) for words in islice(in_quotes, MAX_QUERY_TERMS) if words]
+        for needle in self.quoted:
+            self.add(needle, WORD)
+
+    def add(self, needle: str, kind: Kind) -> Needles:
+        """Make it a term if a note holds it. Returns it if such a note holds the word that it came from."""
+        if not (count := self.lexicon.count(needle)):
+            return set()
+        self.weights.setdefault(needle, kind.weight * self.lexicon.rarity(count))
+        if kind.admits:
+            self.admitting.add(needle)
+        return {needle} if kind.finds else set()
+
+    def add_dates(self, text: str) -> None:
         for date, written in find_dates(text).items():
-            if self.add(f" {date} ", DATE):
-                words += words_of(written)
+            found = self.add(f" {date} ", DATE)
             if is_whole_date(date):
                 self.add(f" {month_of(date)} ", DATE)
-        return words
+            for word in words_of(written):
+                self.also_found_by[word] |= found
+
+    def add_compounds(self, words: list[str]) -> None:
+        pairs = [pair for pair in zip(words, words[1:MAX_QUERY_TERMS]) if STOP_WORDS.isdisjoint(pair)]
+        self.lexicon.learn([*words, *map("".join, pairs)])
+        for pair in pairs:
+            found = self.add(self.lexicon.needle(["".join(pair)]), WORD)
+            for word in pair:
+                self.also_found_by[word] |= found
 
     def add_pairs(self, words: list[str]) -> None:
         """Counting a pair over a large memory would be slow, so it is taken to be as rare as its words."""
         for pair in zip(words, words[1:MAX_QUERY_TERMS]):
-            weights = [self.weights.get(self.needle([word]), 0) for word in pair]
-            if STOP_WORDS.isdisjoint(pair):
-                self.add(self.needle(["".join(pair)]), WORD)
+            weights = [self.weights.get(self.lexicon.needle([word]), 0) for word in pair]
             if all(weights):
-                self.weights.setdefault(self.needle(pair), PAIR.weight * sum(weights) / 2)
+                self.weights.setdefault(self.lexicon.needle(pair), PAIR.weight * sum(weights) / 2)
 
-    def plan(self, text: str) -> Query:
-        keywords = find_keywords(text)
-        words = words_of(text)
-        self.is_terse = len(text.split()) <= SHORT_QUERY_WORDS
-        self.tokens = self.tables.stemmer.tokens(words)
-        dated = set(self.add_dates(text))
-        missing = [keyword.text for keyword in keywords if not self.add_keyword(keyword, len(keywords))]
-        unknown = [word for word in dict.fromkeys(missing) if not dated.issuperset(words_of(word))]
-        in_quotes = re.split(f"[{QUOTE_MARKS}]", text)[1:-1:2]
-        quoted = [self.needle(words, as_typed=True) for words in map(words_of, in_quotes[:MAX_QUERY_TERMS]) if words]
-        for needle in quoted:
-            self.add(needle, WORD)
-        rarest = sorted(self.weights, key=lambda needle: (needle not in self.admitting, -self.weights[needle]))
-        self.weights = {needle: self.weights[needle] for needle in rarest[:MAX_QUERY_TERMS]}
-        self.add_pairs(words)
-        return Query(
-            self.weights, self.admitting & set(self.weights), quoted, unknown[:MAX_QUERY_TERMS], self.corrections
-        )
+    def add_prefix(self, word: str) -> Needles:
+        prefix = word.rstrip(VOWEL_ENDINGS)
+        count = self.lexicon.count(self.lexicon.needle([word]))
+        is_long = len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or re.fullmatch(HASH, word))
+        # A prefix that finds nothing more than the word would count twice.
+        if is_long and (self.is_terse or not count) and self.lexicon.count(f" {prefix}") > count:
+            return self.add(f" {prefix}", PREFIX if count else WORD)
+        return set()
+
+    def add_keyword(self, keyword: Keyword) -> Clue:
+        needle = self.lexicon.needle
+        word = keyword.word
+        found = set().union(*(self.add(needle(words), kind) for words, kind in keyword.phrases))
+        if word and len(keyword.phrases) == 1 and found:
+            typed = needle([word], as_typed=True)
+            bonus = RARE_FORM_BONUS / (self.keywords * self.lexicon.count(typed) or 1)
+            self.add(typed, TYPED._replace(weight=TYPED.weight * (1 + bonus)))
+        rarity = self.lexicon.rarity(max(map(self.lexicon.count, found), default=0))
+        found |= self.add_prefix(word)
+        for part in words_of(keyword.text) if self.also_found_by else ():
+            found |= self.also_found_by[part]
+        if word and not found and self.may_correct(word) and (better := self.lexicon.correct(word)):
+            self.corrections[word] = better
+            return Clue(self.add(needle([better]), WORD), rarity, GUESS_CREDIT)
+        return Clue(found, rarity if found else rarity * UNKNOWN_WEIGHT)
+
+
+def plan_query(request: Request, tables: Tables, present: Tables) -> Query:
+    """One set of terms for all wordings. Only the query's own words are corrected, and none that `present` holds."""
+    lexicon = Lexicon(tables)
+    is_pasted = len(request.query.split()) > PASTED_QUERY_WORDS
+    own = Wording(request.query, lexicon, lambda word: not (is_pasted or present.count(lexicon.needle([word]))))
+    others = [Wording(text, lexicon, lambda word: False) for text in request.also]
+    weights = own.weights.copy()
+    for other in others:
+        for needle, weight in other.weights.items():
+            weights[needle] = weights.get(needle, 0) + weight * (REPEAT_WEIGHT if needle in weights else ALSO_WEIGHT)
+    admitting = own.admitting.union(*(other.admitting for other in others))
+    kept = sorted(weights, key=lambda needle: (needle not in admitting, -weights[needle]))[:MAX_QUERY_TERMS]
+    return Query(
+        {needle: weights[needle] for needle in kept},
+        admitting.intersection(kept),
+        [wording.clues for wording in (own, *others)],
+        own.quoted,
+        own.unknown[:MAX_QUERY_TERMS],
+        own.corrections,
+    )
 
 
 # ==== 7. Ranking and snippets =========================================================================================
@@ -1988,43 +2199,49 @@ class Planner:
 
 POOL = 20  # pages scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
 MAX_LINKS_FOLLOWED = 8
+CLOSE_READS = 8  # of a pool, the pages whose passages are scored
 Admitted = Union[set[int], None]  # ids of the notes that pass the filters; None if there are no filters
 
 
-def locate(needles: Iterable[str], page: Page) -> dict[int, Needles]:
-    """The terms in each sentence that has some."""
-    sentences: dict[int, Needles] = {}
-    for needle in needles:
-        at = page.tokens.find(needle)
-        while at >= 0:
-            sentences.setdefault(bisect_right(page.token_cuts, at) % len(page.kinds), set()).add(needle)
-            at = page.tokens.find(needle, at + 1)
-    return sentences
-
-
-def passages(sentences: dict[int, Needles]) -> Iterator[Needles]:
-    """The terms in each run of three sentences."""
-    for at, needles in sentences.items():
-        yield needles.union(sentences.get(at - 1, ()), sentences.get(at - 2, ()))
-
-
 def score_page(query: Query, note: Entry, page: Page) -> Hit:
-    """BM25 over the body, plus what the note is about, plus its best passage. 0 if no term admits it."""
+    """BM25 over the text, plus what the note is about. 0 if no term admits it."""
     counts = {needle: count for needle in query.weights if (count := page.tokens.count(needle))}
     about = set(filter(page.about.__contains__, query.weights))
-    sentences = locate(counts, page)
     damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * len(page.tokens) / USUAL_PAGE_CHARS)
-    score = (SATURATION + 1) * sum(
-        query.weights[needle] * count / (count + damping) for needle, count in counts.items()
-    )
-    score += ABOUT_WEIGHT * query.weigh(about)
-    score += PASSAGE_WEIGHT * max(map(query.weigh, passages(sentences)), default=0)
+    saturated = [query.weights[needle] * count / (count + damping) for needle, count in counts.items()]
+    score = (SATURATION + 1) * sum(saturated) + ABOUT_WEIGHT * query.weigh(about)
     if note.core:
         score *= CORE_BOOST
     held = about.union(counts)
-    return Hit(
-        note, page, score if held & query.admitting else 0, about, sentences, len(held.intersection(query.quoted))
-    )
+    return Hit(note, page, score if held & query.admitting else 0, about, held, len(held.intersection(query.quoted)))
+
+
+def locate(hit: Hit) -> dict[int, Needles]:
+    """The terms in each sentence that has some."""
+    page = hit.page
+    sentences: dict[int, Needles] = defaultdict(set)
+    for needle in () if hit.sentences else hit.held:
+        at = page.tokens.find(needle)
+        while at >= 0:
+            sentences[bisect_right(page.token_cuts, at) % len(page.kinds)].add(needle)
+            at = page.tokens.find(needle, at + 1)
+    return hit.sentences or dict(sentences)
+
+
+def context(page: Page, sentences: dict[int, Needles], sentence: int) -> Needles:
+    """The terms in what a sentence stands under."""
+    return set().union(*(sentences.get(at, ()) for at in page.ancestors(sentence) if page.kinds[at] != TITLE))
+
+
+def with_passage(query: Query, hit: Hit) -> Hit:
+    """Adds the score of its best two sentences in a row, read with what they stand under and what the note is about."""
+    sentences = locate(hit)
+    passages = [
+        own.union(hit.about, sentences.get(at - 1, ()), context(hit.page, sentences, at))
+        for at, own in sentences.items()
+    ]
+    passage = max(passages, key=query.weigh, default=hit.about)
+    return hit._replace(score=hit.score + PASSAGE_WEIGHT * query.weigh(passage), sentences=sentences, passage=passage)
 
 
 def in_order(hits: Iterable[Hit]) -> list[Hit]:
@@ -2077,8 +2294,14 @@ def keyword_pools(tables: Tables, query: Query, admitted: Admitted) -> Iterator[
     is_first = True
     while hits := [score_page(query, *tables.load(page_id)) for page_id in islice(pages, POOL)]:
         hits = in_order(favour_recent(hits))
+        hits = in_order([with_passage(query, hit) for hit in hits[:CLOSE_READS]] + hits[CLOSE_READS:])
         yield follow_links(tables, query, hits, admitted) if is_first else hits
         is_first = False
+
+
+def by_rank(hits: list[Hit]) -> list[Hit]:
+    """QMD gives an order, but no scores."""
+    return [hit._replace(score=VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)) for rank, hit in enumerate(hits)]
 
 
 def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
@@ -2087,13 +2310,10 @@ def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     doubt = 1.0
     if keyword:
         best = keyword[0]
-        held = max(
-            query.weigh((needles | best.about) & query.admitting) for needles in (set(), *best.sentences.values())
-        )
-        doubt -= held / query.weigh(query.admitting)
+        doubt -= query.weigh(best.passage & query.admitting) / query.weigh(query.admitting)
         fused = {hit.note.id: hit._replace(score=hit.score / best.score) for hit in reversed(keyword)}
-    for rank, hit in enumerate(vector):
-        bonus = (VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt) * VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)
+    for hit in by_rank(vector):
+        bonus = (VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt) * hit.score
         known = fused.get(hit.note.id, hit._replace(score=0))
         fused[hit.note.id] = known._replace(score=known.score + bonus)
     return in_order(fused.values())
@@ -2102,12 +2322,39 @@ def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
 def best_files(hits: Iterable[Hit], limit: int) -> list[list[Hit]]:
     """The hits of the first so many files. Scores never rise, although each pool has its own order."""
     files: dict[str, list[Hit]] = {}
+    ceiling = math.inf
     for hit in hits:
-        if len(files) < limit or hit.note.path in files:
-            files.setdefault(hit.note.path, []).append(hit)
-        else:
-            break
-    return list(files.values())
+        ceiling = min(ceiling, hit.score)
+        pages = files.setdefault(hit.note.path, [])
+        if not any(other.note.id == hit.note.id and other.page.number == hit.page.number for other in pages):
+            pages.append(hit._replace(score=ceiling))
+    return list(files.values())[:limit]
+
+
+# ---- The verdict ----
+
+
+def coverage(clues: list[Clue], hit: Hit) -> float:
+    """The share of a wording that a hit holds. Half of a word is for being in it, and half for its passage."""
+    held = [
+        clue.weight * clue.credit for needles in (hit.held, hit.passage) for clue in clues if clue.needles & needles
+    ]
+    return sum(held) / (2 * sum(clue.weight for clue in clues)) if held else 0
+
+
+def answers(query: Query, hit: Hit) -> bool:
+    """Whether it holds all of one wording, or enough of them all. A guess at the only word never does."""
+    shares = [coverage(clues, hit) for clues in query.wordings]
+    is_whole = math.isclose(max(shares), 1)
+    is_guess = len(query.wordings[0]) == 1 and query.wordings[0][0].credit < 1
+    is_enough = sum(shares) >= STRONG_COVERAGE * len(shares) and not is_guess
+    return (is_whole or is_enough) and hit.held.issuperset(query.quoted)
+
+
+def fullest_match(query: Query, hit: Hit) -> list[Needles]:
+    """The query's words that the hit's best sentence holds. Another line matches as well if it holds them too."""
+    best = max(locate(hit).values(), key=query.weigh, default=set())
+    return [clue.needles for clue in query.wordings[0] if clue.needles & best]
 
 
 # ---- Snippets ----
@@ -2116,86 +2363,211 @@ GAP = "\n…\n"
 CUT_MARK = "[… cut]"
 
 
-def carry(page: Page, sentence: int) -> float:
-    """How much worth passes between a sentence and the one before it."""
-    if page.kinds[sentence] == HEADING:
-        return 0
-    before = page.sentence(sentence - 1)
-    introduces = page.kinds[sentence - 1] == HEADING or before.rstrip().endswith((":", "?"))
-    return CLOSE_CARRY if introduces or page.kinds[sentence] == CODE or not before.endswith("\n\n") else LOOSE_CARRY
+def likelihoods(hits: list[Hit]) -> list[float]:
+    odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(hits)]
+    return [share / sum(odds) for share in odds]
+
+
+def share_out(chars: int, hits: list[Hit]) -> list[int]:
+    """Characters for each hit, by how likely it is. Those whose share would be of no use get none."""
+    count = len(hits)
+    while count > 1 and chars * likelihoods(hits[:count])[-1] < MIN_SNIPPET_CHARS:
+        count -= 1
+    return [int(chars * share) for share in likelihoods(hits[:count])] + [0] * (len(hits) - count)
 
 
 def sentence_worths(query: Query, hit: Hit) -> dict[int, float]:
-    """QMD's passage, else the sentences that match, else the start of the body."""
-    start = hit.page.start
-    boost = OPENING_BOOST * OPENING_SENTENCES * query.weigh(hit.about) / (query.weigh(query.weights) or 1)
-    worths = {
-        at: query.weigh(needles) * (1 + boost / (OPENING_SENTENCES + at - start))
-        for at, needles in hit.sentences.items()
-        if at >= start
+    """QMD's passage, else the sentences that match. The start of the body stands in if none of its own does."""
+    page = hit.page
+    sentences = locate(hit)
+    spread = Counter(chain(*sentences.values()))
+    weight = {needle: query.weights[needle] / count**SPREAD_POWER for needle, count in spread.items()}.__getitem__
+    days = sorted(set(map(page.days.__getitem__, sentences)))
+    worths = {}
+    for at, needles in sentences.items():
+        worth = sum(map(weight, needles)) + CONTEXT_SHARE * sum(map(weight, context(page, sentences, at) - needles))
+        if page.days[at]:
+            worths[at] = worth * NEWEST_ENTRY_BOOST ** (days.index(page.days[at]) / len(days))
+        elif at >= page.start:
+            worths[at] = worth * (1 + OPENING_BOOST / (1 + (at - page.start) / OPENING_SENTENCES))
+        elif page.kinds[at] == FIELD and not re.fullmatch(f"(?is)description:.{{,{LINE_CHARS}}}", page.sentence(at)):
+            worths[at] = worth  # The result has the description anyway.
+    if max(worths, default=-1) < page.start:
+        worths[min(page.start, len(page.kinds) - 1)] = 0
+    return dict.fromkeys(hit.nearest, 1.0) or {
+        at: worth for at, worth in worths.items() if at >= page.start or not page.number
     }
-    return dict.fromkeys(hit.passage, 1.0) or worths or {start: 1.0}
+
+
+def best_sentence(worths: dict[int, float]) -> int:
+    return max(sorted(worths), key=worths.__getitem__)
+
+
+def carry(page: Page, sentence: int) -> float:
+    """How much worth passes between a sentence and the one before it."""
+    if page.kinds[sentence] < TABLE_HEADER:
+        return 0
+    before = page.sentence(sentence - 1)
+    introduces = page.kinds[sentence - 1] <= TABLE_HEADER or before.rstrip().endswith((":", "?"))
+    is_close = introduces or page.kinds[sentence] == CODE or not before.endswith("\n\n")
+    return CLOSE_CARRY if is_close else LOOSE_CARRY
+
+
+def body_of(page: Page) -> range:
+    return range(page.start, len(page.kinds))
+
+
+def section_around(page: Page, sentence: int) -> range:
+    """From a heading to the next one. Empty unless all of that is on this page."""
+    outline = re.sub("[0-6]", "#", page.kinds)
+    start = outline.rfind("#", page.start, sentence + 1)
+    stop = (outline + "#" * page.is_last).find("#", sentence + 1)
+    return range(start, stop) if start >= 0 else range(0)
+
+
+def size_of(page: Page, sentences: Iterable[int]) -> int:
+    return sum(page.cuts[at + 1] - page.cuts[at] for at in sentences)
+
+
+def in_outline(page: Page, sentence: int) -> set[int]:
+    return {sentence, *(at for at in page.ancestors(sentence) if page.kinds[at] != TITLE)}
+
+
+def first_sentences(page: Page, best: int, room: int) -> set[int]:
+    """The most that fits of the note, the section, and the best sentence with what it stands under."""
+    if len(page.span(page.start, len(page.kinds))) <= room * WHOLE_NOTE_STRETCH:
+        return {best, *body_of(page)}
+    in_context = in_outline(page, best)
+    return next(
+        (part for part in (in_context.union(section_around(page, best)), in_context) if size_of(page, part) <= room),
+        {best},
+    )
 
 
 def choose_sentences(page: Page, worths: dict[int, float], room: int) -> set[int]:
-    """Take the best sentence, offer its neighbours a share of its worth, and repeat until two do not fit."""
+    """Take the sentence that is worth most, offer its neighbours a share of that, and repeat until two do not fit."""
+    chosen = first_sentences(page, best_sentence(worths), room)
+    room -= size_of(page, chosen)
     offers = sorted((-worth, at) for at, worth in worths.items())  # a heap, most worth first
-    chosen: set[int] = set()
+    seen = set()
     misses = 0
     while offers and misses < 2:
         offer, at = heappop(offers)
-        if at in chosen:
+        if at in seen:
             continue
-        size = len(page.sentence(at)) + len(GAP) * (1 - len(chosen & {at - 1, at + 1}))
-        if chosen and size > room + len(GAP):
-            misses += 1
-            continue
-        chosen.add(at)
-        room -= size
+        seen.add(at)
+        if at not in chosen:
+            new = in_outline(page, at) - chosen
+            size = size_of(page, new) + len(GAP) * (1 - len(chosen & {at - 1, at + 1}))
+            if size > room:
+                misses += 1
+                continue
+            chosen |= new
+            room -= size
         for other in (at - 1, at + 1):
-            if page.start <= other < len(page.kinds):
-                heappush(offers, (offer * carry(page, max(at, other)) - OWN_WORTH_SHARE * worths.get(other, 0), other))
+            if page.start <= min(at, other) and other < len(page.kinds):
+                heappush(offers, (offer * carry(page, max(at, other)), other))
     return chosen
 
 
-def text_of(page: Page, sentences: Iterable[int]) -> str:
+def body_around(page: Page, sentence: int, room: int) -> set[int]:
+    if size_of(page, body_of(page)) > room:
+        room -= 2 * len(CUT_MARK + "\n")
+    begin = min(page.cuts[sentence] - room // 3, len(page.text) - room)
+    start = max(page.start, min(sentence, bisect_left(page.cuts, begin)))
+    return {start, *range(start, max(sentence + 1, bisect_right(page.cuts, page.cuts[start] + room) - 1))}
+
+
+def text_of(page: Page, sentences: set[int]) -> str:
     """With a mark where text between them is left out."""
-    runs = groupby(enumerate(sorted(sentences)), lambda pair: pair[1] - pair[0])
-    pieces = ("".join(page.sentence(at) for _, at in run).strip("\n").rstrip() for _, run in runs)
+    starts = sorted(at for at in sentences if at - 1 not in sentences or at == page.start)
+    ends = sorted(at + 1 for at in sentences if at + 1 not in sentences or at + 1 == page.start)
+    pieces = (page.span(start, end).strip("\n").rstrip() for start, end in zip(starts, ends))
     return GAP.join(filter(None, pieces))
 
 
-def body_around(page: Page, sentence: int, room: int) -> str:
-    """The part of the body around a sentence, marked where it is cut."""
-    room -= 2 * len(CUT_MARK + "\n")
-    begin = min(page.cuts[sentence] - room // 3, len(page.text) - room)
-    start = min(sentence, max(page.start, bisect_left(page.cuts, begin)))
-    stop = max(sentence + 1, bisect_right(page.cuts, page.cuts[start] + room) - 1)
-    lead = [CUT_MARK] if start > page.start or page.number else []
-    tail = [CUT_MARK] if stop < len(page.kinds) or not page.is_last else []
-    return "\n".join([*lead, page.span(start, stop).strip("\n"), *tail])
+def around(text: str, piece: str, size: int) -> str:
+    """About `size` characters of a text, from a little before a piece of it."""
+    start = min(caseless(text).find(piece) - size // 3, len(text) - size)
+    return shortened("…" + text[clean_cut(text, max(0, start - 20), start) :] if start > 0 else text, size)
 
 
-def describe(query: Query, hit: Hit, room: int, full: bool) -> Result:
-    """A hit with about `room` characters of its text."""
-    note = hit.note
+def unshown_lines(hit: Hit, wanted: list[Needles], shown: set[int]) -> int:
+    page = hit.page
+    matching = {at for at, held in locate(hit).items() if at >= page.start and not any(map(held.isdisjoint, wanted))}
+    line_starts = {at: page.text.rfind("\n", 0, page.cuts[at]) for at in matching}
+    return len(set(line_starts.values()).difference(map(line_starts.get, shown))) if wanted else 0
+
+
+def extent(page: Page, best: int, shown: set[int]) -> str:
+    if page.is_last and not page.number and shown.issuperset(body_of(page)):
+        return "note"
+    section = section_around(page, best)
+    return "section" if len(section) > 1 and shown.issuperset(section) else ""
+
+
+def with_cut_marks(page: Page, shown: set[int], text: str) -> str:
+    if page.number or page.start not in shown:
+        text = f"{CUT_MARK}\n{text}"
+    return text if page.is_last and len(page.kinds) - 1 in shown else f"{text}\n{CUT_MARK}"
+
+
+def result_for(note: Entry, line: int, score: float, heading: str, snippet: str) -> Result:
+    result = Result(
+        note.path,
+        line,
+        round(score, 3),
+        note.core,
+        note.updated[:10],
+        note.description,
+        heading,
+        snippet,
+        conflict=bool(note.conflict),
+    )
+    if not note.commit:
+        return result
+    commit, date, subject, *_ = note.commit
+    snippet = re.sub(r"\n{3,}", GAP, snippet)
+    return result._replace(
+        heading=heading or note.title, snippet=snippet, source=note.source, commit=commit, date=date, subject=subject
+    )
+
+
+def describe(query: Query, hits: list[Hit], room: int, full: bool) -> Result:
+    """A note, with about `room` characters from the pages that matched, the best of which comes first."""
+    hit, *others = hits
     page = hit.page
     worths = sentence_worths(query, hit)
-    best = max(sorted(worths), key=worths.__getitem__)
-    snippet = page.span(page.start, len(page.kinds)).strip("\n").rstrip()
-    is_whole = len(snippet) <= room and page.is_last and not page.number
-    if not is_whole:
-        snippet = body_around(page, best, room) if full else text_of(page, choose_sentences(page, worths, room))
-    heading = heading_of(page, max(hit.passage, default=best))
-    description = (
-        shortened(note.description, max(room, SENTENCE_CHARS) // 3) if room < SNIPPET_CHARS else note.description
+    best = best_sentence(worths)
+    share, *shares = [room] + [0] * len(others) if full else share_out(room, hits)
+    shown = set() if not room else body_around(page, best, room) if full else choose_sentences(page, worths, share)
+    pieces = {page.number: text_of(page, shown)}
+    wanted = fullest_match(query, hit)
+    more_lines = unshown_lines(hit, wanted, shown)
+    for other, share in zip(others, shares):
+        sentences = choose_sentences(other.page, sentence_worths(query, other), share) if share else set()
+        pieces[other.page.number] = text_of(other.page, sentences)
+        more_lines += unshown_lines(other, wanted, sentences)
+    snippet = GAP.join(filter(None, map(pieces.get, sorted(pieces))))
+    whole = extent(page, best, shown)
+    if full and whole != "note":
+        snippet = with_cut_marks(page, shown, snippet)
+    result = result_for(
+        hit.note, line_of(page, best), hit.score, heading_trail(page, max(hit.nearest, default=best)), snippet
     )
-    result = Result(note.path, line_of(page, best), round(hit.score, 3), note.core, description, heading, snippet)
-    if commit := note.commit:
-        snippet = re.sub(r"\n{3,}", GAP, snippet)
-        result = result._replace(snippet=snippet, heading=heading or note.title)
-        result = result._replace(commit=commit.commit, date=commit.date, subject=commit.subject)
-    return result._replace(cut=full and not is_whole, conflict=bool(note.conflict))
+    return result._replace(whole="" if hit.note.commit else whole, more_lines=more_lines, cut=full and whole != "note")
+
+
+def matching_lines(text: str, first_line: int, literal: str) -> Iterator[Line]:
+    """Where a caseless literal starts."""
+    lines = text.split("\n")
+    folded = caseless(text)
+    number = start = 0
+    while (at := folded.find(literal, start)) >= 0:
+        number += folded.count("\n", start, at)
+        yield Line(first_line + number, lines[number])
+        number += 1
+        start = folded.find("\n", at) + 1 or len(folded)
 
 
 # ==== 8. Processes and QMD ============================================================================================
@@ -2523,8 +2895,8 @@ def cut_passages(page: Page) -> Iterator[range]:
     has_text = False
     for stop in range(start + 1, len(page.kinds)):
         last = page.sentence(stop - 1)
-        has_text |= page.kinds[stop - 1] != HEADING and not last.isspace()
-        ends_section = page.kinds[stop] == HEADING and has_text
+        has_text |= page.kinds[stop - 1] >= TABLE_HEADER and not last.isspace()
+        ends_section = page.kinds[stop] < TABLE_HEADER and has_text
         ends_paragraph = last.endswith("\n\n") and len(page.span(start, stop)) > SNIPPET_CHARS * 2 // 3
         if ends_section or ends_paragraph or len(page.span(start, stop + 1)) > SNIPPET_CHARS:
             yield range(start, stop)
@@ -2542,11 +2914,16 @@ def passages_of(tables: Tables, note_id: int) -> Iterator[tuple[str, Passage]]:
         for sentences in cut_passages(page):
             text = page.span(sentences.start, sentences.stop).strip()
             if text or sentences == range(page.start, len(page.kinds)):
-                document = f"# {one_line(about + ' ' + heading_of(page, sentences.stop - 1))}\n{text}\n"
+                document = f"# {one_line(about + ' ' + heading_trail(page, sentences[-1]))}\n{text}\n"
                 yield (
                     hashlib.sha256(encode(document)).hexdigest()[:24] + ".md",
                     Passage(page.number, sentences, document),
                 )
+
+
+def vector_hit(query: Query, tables: Tables, note_id: int, passage: Passage) -> Hit:
+    hit = score_page(query, *tables.load(tables.pages_of(note_id)[passage.page]))
+    return with_passage(query, hit)._replace(nearest=passage.sentences)
 
 
 class QmdServer:
@@ -2582,14 +2959,14 @@ class QmdServer:
                     return reply["result"]
         raise self.failure("stopped")
 
-    def nearest(self, text: str) -> list[str]:
-        """Names of the documents nearest to `text`."""
+    def nearest(self, texts: list[str]) -> list[str]:
+        """Names of the documents nearest to the texts, in one ranking."""
         try:
             if not self.last_id:
                 self.ask("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=IDENTITY)
                 self.send(method="notifications/initialized")
             # Given a collection, even by default, QMD fetches its vectors one by one, which is many times slower.
-            searches = [{"type": "vec", "query": text}]
+            searches = [{"type": "vec", "query": text} for text in texts]
             arguments = {"searches": searches, "collections": [], "limit": QMD_MAX_HITS, "rerank": False}
             result = self.ask("tools/call", name="query", arguments=arguments)
             if result.get("isError"):
@@ -2661,7 +3038,7 @@ class Qmd:
             raise self.worker_error
         return self.pending()
 
-    def nearest(self, query: str) -> tuple[list[str], Notices]:
+    def nearest(self, *wordings: str) -> tuple[list[str], Notices]:
         """Names of the passages nearest to the query. Call `survey` first."""
         try:
             pending = self.catch_up(EMBED_WAIT_SECONDS)
@@ -2675,26 +3052,24 @@ class Qmd:
                 self.close()
                 self.server = QmdServer(self.store)
             # QMD reads a leading hyphen as negation and refuses it.
-            text = one_line(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", query))[:1000] or "punctuation"
+            texts = [one_line(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", text))[:1000] or "." for text in wordings]
             backlog = Notice("backlog", f"{progress} Keyword results cover the rest. {resume}")
-            return self.server.nearest(text), (backlog,) if pending else ()
+            return self.server.nearest(texts), (backlog,) if pending else ()
         except OSError as error:
             raise self.store.failure("cannot write its index", str(error)) from None
         except MemfsError:
             self.close()
             raise
 
-    def hits(self, names: list[str], mirror: Mirror, query: Query) -> list[Hit]:
-        """The best passage of each note. A passage that is no longer in any note maps to nothing."""
-        tables = mirror.tables
-        hits: dict[int, Hit] = {}
+    def places(self, names: list[str], mirror: Mirror) -> Iterable[tuple[int, Passage]]:
+        """Each note's id and best passage. A passage that is no longer in any note maps to nothing."""
+        best: dict[int, Passage] = {}
         notes = {note_id: cut for note_id, cut in self.survey(mirror).items() if not cut.keys().isdisjoint(names)}
         for name in names:
             for note_id, cut in notes.items():
-                if name in cut and note_id not in hits:
-                    hit = score_page(query, *tables.load(tables.pages_of(note_id)[cut[name].page]))
-                    hits[note_id] = hit._replace(score=1 / (1 + len(hits)), passage=cut[name].sentences)
-        return list(hits.values())
+                if name in cut:
+                    best.setdefault(note_id, cut[name])
+        return best.items()
 
     def close(self) -> None:
         if self.server:
@@ -2771,9 +3146,8 @@ def open_git(root: str, env: Env, children: Children) -> Git:
 
 # ---- Commits ----
 
-COMMIT_LOG = (
-    "log -z --raw -c --no-abbrev --no-renames --no-notes --ignore-missing --format=%H%x00%aI%x00%s HEAD --".split()
-)
+COMMIT_LOG = """log -z --raw -c --no-abbrev --no-renames --no-notes --ignore-missing
+    --format=%H%x00%aI%x00%s%x00%b HEAD --""".split()
 
 
 def read_commits(git: Git) -> list[Commit]:
@@ -2784,7 +3158,7 @@ def read_commits(git: Git) -> list[Commit]:
         if field.startswith(":"):  # modes, then blobs from old to new, then a letter
             commits[-1].blobs[next(fields)] = [blob for blob in field.split() if blob.strip("0")][-2]
         else:
-            commits.append(Commit(field, next(fields), next(fields), {}))
+            commits.append(Commit(field, next(fields), next(fields), next(fields), {}))
     return commits
 
 
@@ -3366,16 +3740,16 @@ class Filter(NamedTuple):
 
 
 FILTERS = {
-    "path": Filter(path_test, Argument("array", "Only these folders or globs", "GLOB")),
+    "path": Filter(path_test, Argument("array", 'Only these folders or globs; "." is all', "GLOB")),
     "exclude": Filter(exclude_test, Argument("array", "Not these folders or globs", "GLOB")),
-    "where": Filter(where_test, Argument("array", "Only notes with this frontmatter, each as key=value", "KEY=VALUE")),
+    "where": Filter(where_test, Argument("array", "Frontmatter, each as key=value", "KEY=VALUE")),
     "since": Filter(
         lambda day, _: lambda note: day_of(note) >= day,
-        Argument("date", "Only notes dated on or after YYYY-MM-DD", "DATE"),
+        Argument("date", "Dated on or after: 2026-08-03, 2026-08 or 7d", "DATE"),
     ),
     "until": Filter(
-        lambda day, _: lambda note: day_of(note) <= day,
-        Argument("date", "Only notes dated on or before YYYY-MM-DD", "DATE"),
+        lambda day, _: lambda note: day_of(note)[: len(day)] <= day,
+        Argument("date", "Dated on or before", "DATE"),
     ),
 }
 
@@ -3384,17 +3758,230 @@ def filters_in(request: Request) -> list[str]:
     return [name for name in FILTERS if getattr(request, name)]
 
 
-def passing(notes: Iterable[Entry], request: Request, root: str) -> list[Entry]:
-    for name in filters_in(request):
-        notes = filter(FILTERS[name].test(getattr(request, name), root), notes)
-    return list(notes)
+def filter_test(request: Request, root: str) -> Test:
+    tests = [FILTERS[name].test(getattr(request, name), root) for name in filters_in(request)]
+    return lambda note: all(test(note) for test in tests)
+
+
+# ---- Three ways to find: ranked, exact, and a list ----
+
+MAX_OLDER_VERSIONS = 3
+MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
+
+
+class Scope(NamedTuple):
+    """What is searched: the notes, or their history."""
+
+    root: str
+    tables: Tables
+    admitted: Admitted
+    present: Tables  # the notes as they are now
+    recall: Callable[[Entry], Entry] = lambda note: note  # adds what history knows of a text
+    blend: Callable[[Query, list[Hit]], list[Hit]] = lambda query, hits: hits  # adds what vectors found
+
+    def admits(self, note_id: int) -> bool:
+        return self.admitted is None or note_id in self.admitted
+
+
+class Findings(NamedTuple):
+    match: str
+    total: int
+    count: int  # type: ignore[assignment]
+    results: Callable[[int], Iterable[Item]]  # as many of those `count` as a budget buys
+    query: Query | None = None
+
+
+def listed(items: Sequence[Item], request: Request) -> Findings:
+    shown = items[: request.limit or None]
+    return Findings(
+        "strong" if items else "none", len(items), len(shown), lambda budget: shown[: budget // MIN_ITEM_CHARS]
+    )
+
+
+def rooms_for(hits: list[Hit], request: Request, is_strong: bool, budget: int) -> list[int]:
+    """How many characters of each file to show. With none, it gets one line."""
+    if request.full:
+        return [FULL_CHARS] * len(hits)
+    chars = REPLY_CHARS + DOUBT_CHARS * (1 - likelihoods(hits[:DEFAULT_RESULTS])[0])
+    if not request.also:
+        chars *= ONE_WORDING_STRETCH
+    if not is_strong and request.mode == "keyword":
+        chars = WEAK_REPLY_CHARS
+    least = int(bool(request.limit) or request.format == "json")  # which buys one sentence
+    if request.limit and request.format == "json":
+        least = SNIPPET_CHARS
+    most = int(MAX_SNIPPET_CHARS / WHOLE_NOTE_STRETCH)
+    rooms = [max(least, min(room, most)) for room in share_out(min(int(chars), budget), hits)]
+    return rooms if least else rooms[: max(MIN_TEXT_RESULTS, len(rooms) - rooms.count(0))]
+
+
+def describe_files(
+    query: Query, files: list[list[Hit]], request: Request, rooms: list[int], budget: int
+) -> Iterator[Result]:
+    for hits, room in zip(files, rooms):
+        if budget <= 0:
+            return
+        room = min(room, budget)
+        if hits[0].note.commit:
+            shares = zip(hits, [room] * len(hits) if request.full else share_out(room, hits))
+            result, *older = (describe(query, [hit], share or min(room, 1), request.full) for hit, share in shares)
+            result = result._replace(also=tuple(older))
+        else:
+            result = describe(query, hits, room, request.full)
+        if budget < SENTENCE_CHARS:
+            word = max(hits[0].held, key=query.weights.__getitem__, default="").strip().partition("~")[0][:-1]
+            snippet = around(result.snippet, word, budget)
+            result = result._replace(snippet=snippet, whole=result.whole if snippet == result.snippet else "")
+        yield result._replace(
+            description=shortened(result.description, budget), heading=shortened(result.heading, budget)
+        )
+        budget -= len(result.snippet + result.path + result.description)
+
+
+def with_other_pages(hits: list[Hit], query: Query, scope: Scope) -> list[Hit]:
+    """All the pages of a long note that match as well as its best, so that their lines can be counted."""
+    note, page, *_ = hits[0]
+    if note.commit:
+        return hits[: 1 + MAX_OLDER_VERSIONS]
+    if (page.is_last and not page.number) or not (wanted := fullest_match(query, hits[0])):
+        return hits
+    scored = {hit.page.number for hit in hits}
+    pages = (scope.tables.load(page_id)[1] for page_id in scope.tables.pages_with(note.id, wanted))
+    return hits + [score_page(query, note, page)._replace(score=0) for page in pages if page.number not in scored]
+
+
+def find_ranked(request: Request, scope: Scope) -> Findings:
+    query = plan_query(request, scope.tables, scope.present)
+    limit = request.limit or DEFAULT_RESULTS
+    pools = keyword_pools(scope.tables, query, scope.admitted)
+    hits = scope.blend(query, next(pools, []))
+    while len({hit.note.path for hit in hits}) < limit and (pool := next(pools, None)):
+        hits += pool
+    files = best_files(hits, limit)
+    if not files:
+        return Findings("none", 0, 0, lambda budget: (), query)
+    leaders = [hits[0] for hits in files]
+    is_strong = any(answers(query, hit) for hit in leaders[: 1 if request.mode == "keyword" else MIN_TEXT_RESULTS])
+    match = "strong" if is_strong else "weak"
+    holders = scope.tables.notes_with([clue.needles for clue in query.wordings[0][:MAX_QUERY_TERMS]])
+    total = len({path for note_id, path in holders.items() if scope.admits(note_id)})
+    if request.files_only:
+        names = listed([FileName(hit.note.path) for hit in leaders], request)
+        return names._replace(match=match, total=total, query=query)
+    count = len(rooms_for(leaders, request, is_strong, request.max_chars))
+    files = [[hit._replace(note=scope.recall(hit.note)) for hit in hits] for hits in files[:count]]
+    files = [with_other_pages(hits, query, scope) for hits in files]
+
+    def results(budget: int) -> Iterator[Result]:
+        return describe_files(query, files, request, rooms_for(leaders, request, is_strong, budget), budget)
+
+    return Findings(match, total, count, results, query)
+
+
+def notes_holding(literal: str, scope: Scope) -> Iterator[tuple[Entry, int, str]]:
+    """The index narrows the search by what is sure to be in it: the longest ASCII piece, and plain inner chunks."""
+    piece = max(re.findall("[ -~]*", literal), key=len)
+    inner = [chunk for chunk in literal.split(" ")[1:-1] if re.fullmatch(r"(?a)[\w.,()/-]{1,40}", chunk)]
+    tokens = scope.tables.stemmer.tokens(words_of(" ".join(inner)))
+    for note, first_line, text in scope.tables.texts_with(piece, [f" {token}" for token in tokens.values()]):
+        if scope.admits(note.id) and literal in caseless(text):
+            yield note, first_line, text
+
+
+def find_exact(request: Request, scope: Scope) -> Findings:
+    literal = caseless(request.query)
+    paths = {}
+    found = []
+    room = request.max_chars // MIN_ITEM_CHARS  # in lines
+    for note, first_line, text in notes_holding(literal, scope):
+        paths[note.path] = FileName(note.path)
+        if room > 0 and not request.files_only and len(paths) <= (request.limit or math.inf):
+            lines = matching_lines(text, first_line, literal)
+            shown = [Line(line, around(text, literal, LINE_CHARS + len(literal))) for line, text in islice(lines, room)]
+            found.append((scope.recall(note), shown, len(shown) + sum(1 for _ in lines)))
+            room -= len(shown)
+
+    def results(budget: int) -> Iterator[Result]:
+        room = budget // MIN_ITEM_CHARS
+        for note, lines, count in found:
+            if shown := lines[:room]:
+                snippet = shortened(GAP.join(line.text for line in shown), SNIPPET_CHARS)
+                result = result_for(note, shown[0].line, count, "", snippet)
+                yield result._replace(lines=shown, more_lines=count - len(shown))
+            room -= len(shown)
+
+    names = listed(list(paths.values()), request)
+    return names if request.files_only else names._replace(results=results)
+
+
+def list_notes(request: Request, scope: Scope) -> Findings:
+    notes = sorted((note for note in scope.tables.entries() if scope.admits(note.id)), key=attrgetter("path"))
+    notes.sort(key=attrgetter("updated"), reverse=True)
+    if request.files_only:
+        return listed([FileName(note.path) for note in notes], request)
+    return listed([ListedNote(note.path, note.updated[:10], note.core, note.description) for note in notes], request)
+
+
+def find(request: Request, scope: Scope) -> Findings:
+    if not request.query:
+        return list_notes(request, scope)
+    return find_exact(request, scope) if request.exact else find_ranked(request, scope)
+
+
+def advice_for(request: Request, scope: Scope, match: str) -> Iterator[str]:
+    """After a weak or empty reply: only what would help."""
+    if scope.admitted is not None:
+        excluded = {note.id for note in scope.tables.entries()} - scope.admitted
+        outside = find(request._replace(files_only=True), Scope(scope.root, scope.tables, excluded, scope.present))
+        if outside.match not in (match, "none"):
+            matching = counted(outside.total or outside.count, "matching file")
+            yield f"without {' or '.join(filters_in(request))} ({matching} outside)"
+    if not request.query:
+        return
+    if request.exact and words_of(request.query):
+        yield "without exact"
+    if not (request.also or request.exact):
+        yield "other wordings in also"
+    if not request.assets and (assets := scope.tables.asset_count()):
+        yield f"assets ({counted(assets, 'other file')})"
+    if request.action != "history" and is_repository(scope.root):
+        yield "history, for deleted or overwritten text"
+
+
+def reply_with(findings: Findings, request: Request, root: str, notices: Notices, advice: Iterable[str]) -> Reply:
+    match, total, count, results_within, query = findings
+    unknown = query.unknown if query else []
+    corrections = query.corrections if query else {}
+    advice = () if match == "strong" else tuple(advice)
+    for word, better in corrections.items():
+        notices += (Notice("correction", f'"{word}" occurs nowhere; searched for "{better}".'),)
+
+    def reply(budget: int) -> SearchReport:
+        results = list(results_within(budget))
+        cut = ", ".join(result.path for result in results if isinstance(result, Result) and result.cut)
+        return SearchReport(
+            shortened(request.query, max(budget, 40)),
+            request.mode,
+            root,
+            match,
+            max(total, count),
+            results,
+            unknown[: budget // 40],
+            (*notices, Notice("cut", f"Cut around the match: {cut}.")) if cut else notices,
+            corrections,
+            advice,
+            request.exact,
+            request.action,
+            omitted=max(0, count - len(results)),
+        )
+
+    return reply
 
 
 # ---- Search ----
 
 MAX_NAMED_FILES = 5  # in one warning
-MAX_OLDER_VERSIONS = 3
-NO_FILES_LEFT = Notice("no_files", "The filters leave no files to search. Widen or drop them.")
+NO_FILES_LEFT = Notice("no_files", "The filters leave no files to search.")
 
 
 class Workspace:
@@ -3438,9 +4025,11 @@ def problem_notices(problems: list[Problem]) -> Iterator[Notice]:
             yield Notice("skipped", f"{verb} {count}: {'; '.join(named)}.")
 
 
-def date_notices(mirror: Mirror, notes: list[Entry]) -> Iterator[Notice]:
+def date_notices(mirror: Mirror, notes: Iterable[Entry]) -> Iterator[Notice]:
     """Why a filter by date may be wrong."""
-    if unclear := sorted(note.path for note in notes if not note.day and "date" in json.loads(note.fields)):
+    if unclear := sorted(
+        note.path for note in notes if not note.day and '"date"' in note.fields and "date" in json.loads(note.fields)
+    ):
         cause = f"The date in {', '.join(unclear[:MAX_NAMED_FILES])} is ambiguous or unreadable"
         yield Notice("dates", f"{cause}, so its last change counted. Write it as YYYY-MM-DD.")
     if mirror.git_error:
@@ -3451,49 +4040,16 @@ def date_notices(mirror: Mirror, notes: list[Entry]) -> Iterator[Notice]:
 def admit(mirror: Mirror, request: Request) -> tuple[Admitted, Notices]:
     if not filters_in(request):
         return None, ()
-    root = mirror.source.root
-    notes = passing(mirror.tables.entries(), request._replace(since="", until=""), root)
-    admitted = {note.id for note in passing(notes, Request(since=request.since, until=request.until), root)}
-    notices = tuple(date_notices(mirror, notes)) if request.since or request.until else ()
-    return admitted, notices if admitted else (*notices, NO_FILES_LEFT)
-
-
-def describe_files(query: Query, files: list[list[Hit]], request: Request, budget: int) -> Iterator[Item]:
-    """As many as the budget buys."""
-    for best, *others in files:
-        if budget <= 0:
-            return
-        if request.files_only:
-            budget -= len(best.note.path)
-            yield FileName(best.note.path)
-            continue
-        room = min(budget, FULL_CHARS if request.full else SNIPPET_CHARS)
-        result = describe(query, best, room, request.full)
-        if best.note.commit:
-            result = result._replace(
-                also=tuple(describe(query, hit, room, False) for hit in others[:MAX_OLDER_VERSIONS])
-            )
-        budget -= len(result.snippet) + len(result.path) + len(result.description)
-        yield result
-
-
-def ranked_reply(root: str, request: Request, query: Query, files: list[list[Hit]], notices: Notices) -> Reply:
-    for word, better in query.corrections.items():
-        notices += (Notice("correction", f'"{word}" occurs nowhere; searched for "{better}".'),)
-    if not words_of(request.query):
-        notices += (Notice("query", "The query holds no words, and punctuation alone is not indexed."),)
-
-    def reply(budget: int) -> SearchReport:
-        results = list(describe_files(query, files, request, budget))
-        cut = ", ".join(result.path for result in results if isinstance(result, Result) and result.cut)
-        warnings = (*notices, Notice("cut", f"Cut around the match: {cut}.")) if cut else notices
-        echo = shortened(request.query, max(budget, 40))
-        omitted = len(files) - len(results)
-        return SearchReport(
-            echo, request.mode, root, results, query.unknown, warnings, query.corrections, request.action, omitted
-        )
-
-    return reply
+    notes = mirror.tables.entries()
+    passes = filter_test(request, mirror.source.root)
+    admitted = {note.id for note in notes if passes(note)}
+    if not request.query:  # An old log that was edited today is among last week's changes.
+        admitted.update(note.id for note in notes if note.day and passes(note._replace(day="")))
+    notices: Notices = () if admitted else (NO_FILES_LEFT,)
+    if request.since or request.until:
+        passes = filter_test(request._replace(since="", until=""), mirror.source.root)
+        notices = (*date_notices(mirror, filter(passes, notes)), *notices)
+    return admitted, notices
 
 
 def search(space: Workspace, request: Request) -> Reply:
@@ -3504,32 +4060,28 @@ def search(space: Workspace, request: Request) -> Reply:
         try:
             space.qmd.store.program()  # Fail before any passage is cut.
             index.use(space.qmd.survey)
-            nearest, qmd_notices = space.qmd.nearest(request.query)
+            nearest, qmd_notices = space.qmd.nearest(request.query, *request.also)
         except MemfsError as error:
             request = request._replace(mode="keyword")
             qmd_notices = (Notice("qmd", f"Keyword results only. {error}"),)
+    # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
+    vectors_first = request.mode == "semantic" and not qmd_notices
 
     def answer(mirror: Mirror) -> Reply:
         admitted, notices = admit(mirror, request)
         notices = (*qmd_notices, *problem_notices(problems_in(mirror)), *notices)
-        query = Planner(mirror.tables).plan(request.query)
-        pools = keyword_pools(mirror.tables, query, admitted)
-        first = next(pools, [])
-        vector = (
-            [hit for hit in space.qmd.hits(nearest, mirror, query) if admitted is None or hit.note.id in admitted]
-            if nearest
-            else []
-        )
-        # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
-        if request.mode == "semantic" and not qmd_notices:
-            first = vector + [hit._replace(score=1 / rank) for rank, hit in enumerate(first, len(vector) + 1)]
-        elif request.mode != "keyword":
-            first = fuse(query, first, vector)
-        files = best_files(chain(first, chain.from_iterable(pools)), request.limit)
-        if request.mode == "semantic" and len(files) > len(vector) and not qmd_notices:
-            cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(vector), 'file')}"
+        scope = Scope(space.root, mirror.tables, admitted, mirror.tables)
+        places = [place for place in space.qmd.places(nearest, mirror) if scope.admits(place[0])] if nearest else []
+
+        def blend(query: Query, hits: list[Hit]) -> list[Hit]:
+            vector = [vector_hit(query, mirror.tables, *place) for place in places]
+            return by_rank(vector + hits) if vectors_first else fuse(query, hits, vector)
+
+        findings = find(request, scope._replace(blend=blend) if nearest else scope)
+        if vectors_first and findings.count > len(places):
+            cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(places), 'file')}"
             notices += (Notice("qmd", f"{cause}; keyword results fill the rest."),)
-        return ranked_reply(space.root, request, query, files, notices)
+        return reply_with(findings, request, space.root, notices, advice_for(request, scope, findings.match))
 
     return index.use(answer)
 
@@ -3537,50 +4089,100 @@ def search(space: Workspace, request: Request) -> Reply:
 # ---- History ----
 
 
-def as_it_was(reader: Child, note: Entry, removal: Removal) -> Entry:
-    """With the frontmatter that its file had, and the heading that the text stood under."""
-    text = note_text(note.path, read_blob(reader, removal.blob))[0] or ""
-    old = parse_note(note.path, text)
-    above = cut_blocks("\n".join(text.split("\n")[old.blocks[0][1].count("\n") : removal.line]))
-    headings = ["", *(block for kind, block in above if kind == HEADING)]
-    return note._replace(description=old.description, fields=json.dumps(old.fields), title=heading_text(headings[-1]))
+class Past:
+    """What history can find, as notes of their own: the text that each commit removed from a file, and its message."""
+
+    def __init__(self, reader: Child, request: Request, root: str) -> None:
+        self.reader = reader
+        self.request = request
+        self.test = filter_test(request, root)
+        self.versions: dict[int, tuple[Entry, str, int]] = {}  # by note id, with a blob and a line in it
+        self.admitted: set[int] = set()
+
+    def as_it_was(self, note: Entry, blob: str, line: int = 0) -> Entry:
+        """With the frontmatter that its file had, and the heading above a line."""
+        text = note_text(note.path, read_blob(self.reader, blob))[0] or ""
+        old = parse_note(note.path, text)
+        above = cut_blocks("\n".join(text.split("\n", line)[old.blocks[0][1].count("\n") : line]))
+        headings = ["", *(block for kind, block in above if kind < TABLE_HEADER)]
+        return note._replace(
+            description=old.description, fields=json.dumps(old.fields), title=heading_text(headings[-1])
+        )
+
+    def recall(self, note: Entry) -> Entry:
+        return self.as_it_was(*self.versions[note.id])._replace(id=note.id)
+
+    def passes(self, commit: Commit, path: str, blob: str) -> object:
+        note = Entry(0, path, day=commit.date)
+        return self.test(self.as_it_was(note, blob) if self.request.where else note)
+
+    def passing_paths(self, commit: Commit) -> list[str]:
+        """A commit that changed no file counts as one to the whole memory."""
+        return [path for path, blob in (commit.blobs or {".": "none"}).items() if self.passes(commit, path, blob)]
+
+    def add(self, writer: Writer, note: Note, commit: Commit, source: str, blob: str, line: int) -> None:
+        note_id = writer.store(note._replace(day=commit.date), list(cut_pages(note, line)))
+        self.versions[note_id] = (Entry(0, note.path, updated=commit.date, commit=commit, source=source), blob, line)
+        if self.passes(commit, note.path, blob):
+            self.admitted.add(note_id)
+
+    def fill(self, writer: Writer, commits: dict[str, Commit], removals: Iterable[Removal]) -> None:
+        for commit, path, blob, line, text in removals:
+            if commit in commits:  # unless it was made just now
+                self.add(writer, parse_note(path, text), commits[commit], "removed", blob, line)
+        for change in commits.values():
+            paths = self.passing_paths(change) or change.blobs or ["."]
+            path = min(paths, key=lambda path: is_hidden(path) or not is_note_name(path))
+            message = [(FIELD, ""), (PROSE, f"{change.subject}\n\n{change.body}")]
+            self.add(
+                writer,
+                Note(path, {}, [], "", "", "", False, message),
+                change,
+                "message",
+                change.blobs.get(path, "none"),
+                1,
+            )
+        writer.commit()
+
+    def list_commits(self, commits: list[Commit]) -> Findings:
+        changes = [(commit, paths) for commit in commits if (paths := self.passing_paths(commit))]
+        if self.request.files_only:
+            return listed(list(map(FileName, dict.fromkeys(chain(*(paths for _, paths in changes))))), self.request)
+        findings = listed(
+            [ListedCommit(*commit[:3], paths if commit.blobs else []) for commit, paths in changes], self.request
+        )
+
+        def results(budget: int) -> Iterator[Item]:
+            most = MAX_NAMED_FILES + budget // 100
+            for item in findings.results(budget):
+                assert isinstance(item, ListedCommit)
+                yield item._replace(paths=item.paths[:most], more_paths=len(item.paths[most:]))
+
+        return findings._replace(results=results)
 
 
 def history(space: Workspace, request: Request) -> Reply:
-    """Index what commits removed, and search that."""
     git = space.git()
-    commits = {commit.commit: commit for commit in read_commits(git)}
-    patches, notices = read_patches(git, request.assets)
+    commits = read_commits(git)
+    patches, notices = read_patches(git, request.assets) if request.query else ([], ())
     notices += shallow_notices(git.root)
-    if request.mode != "keyword":
-        notices += (Notice("qmd", "History is searched by keyword only."),)
-    removals = dict(enumerate(find_removals(patches), 1))
-    notes = [
-        Entry(number, path, day=commits[commit].date, commit=commits[commit])
-        for number, (commit, path, *_) in removals.items()
-    ]
-    past = Writer(Tables(space.notes.stemmer))
-    with closing(past.tables.db), git.children.stream(git.command("cat-file", "--batch-command")) as reader:
+    writer = Writer(Tables(space.notes.stemmer))
+    with closing(writer.tables.db), git.children.stream(git.command("cat-file", "--batch-command")) as reader:
+        past = Past(reader, request, space.root)
+        if not request.query:
+            advice = [f"without {' or '.join(filters_in(request))} ({counted(len(commits), 'commit')} outside)"]
+            return reply_with(past.list_commits(commits), request, space.root, notices, advice)
+        past.fill(writer, {commit.commit: commit for commit in commits}, find_removals(patches))
+        if past.versions and not past.admitted:
+            notices += (NO_FILES_LEFT,)
 
-        def recall(note: Entry) -> Entry:
-            return as_it_was(reader, note, removals[note.id])
+        def answer(mirror: Mirror) -> Reply:
+            admitted = past.admitted if filters_in(request) else None
+            scope = Scope(space.root, writer.tables, admitted, mirror.tables, past.recall)
+            findings = find(request, scope)
+            return reply_with(findings, request, space.root, notices, advice_for(request, scope, findings.match))
 
-        admitted = {
-            note.id: note for note in passing(map(recall, notes) if request.where else notes, request, space.root)
-        }
-        for number, entry in admitted.items():
-            note = parse_note(entry.path, removals[number].text)._replace(day=entry.day)
-            past.store(note, list(cut_pages(note, removals[number].line)), note_id=number)
-        past.commit()
-        query = space.index_for(request).use(lambda present: Planner(past.tables, present.tables).plan(request.query))
-        files = best_files(chain.from_iterable(keyword_pools(past.tables, query, None)), request.limit)
-        files = [
-            [hit._replace(note=recall(admitted[hit.note.id])) for hit in hits[: 1 + MAX_OLDER_VERSIONS]]
-            for hits in files
-        ]
-    if notes and not admitted:
-        notices += (NO_FILES_LEFT,)
-    return ranked_reply(space.root, request._replace(mode="keyword"), query, files, notices)
+        return space.index_for(request).use(answer)
 
 
 # ---- Status and upkeep ----
@@ -3605,7 +4207,14 @@ def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
 
 def status(space: Workspace, request: Request) -> Reply:
     index = space.notes
-    count, layout, problems = index.use(lambda it: (it.tables.note_count(), it.tables.layout(), problems_in(it)))
+    count, assets, layout, problems = index.use(
+        lambda mirror: (
+            mirror.tables.note_count(),
+            mirror.tables.asset_count(),
+            mirror.tables.layout(),
+            problems_in(mirror),
+        )
+    )
     try:
         sync = sync_summary(space.git()) if is_repository(space.root) else "not a git repository"
     except (MemfsError, OSError) as error:
@@ -3619,6 +4228,7 @@ def status(space: Workspace, request: Request) -> Reply:
         (),
         found_by=space.found_by,
         layout="MEMORY.md (root notes are core)" if layout == "root" else "system/ (its notes are core)",
+        other_files=assets,
         index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file,
         sync=sync,
     )
@@ -3662,30 +4272,33 @@ class ToolAction(NamedTuple):
 TOOL_ACTIONS = {
     "search": ToolAction(search, ""),
     "status": ToolAction(status, "show which memory is searched, and what is skipped", takes_query=False),
-    "history": ToolAction(history, "search text that commits deleted or overwrote"),
+    "history": ToolAction(history, "search deleted or overwritten text, and commit messages"),
 }
 TOOL_DESCRIPTION = (
-    "Search your own memory files (MemFS), including those not in your prompt. Returns the best files with the "
-    "passages that answer. Search before saying that you do not know or remember something, and before writing a new "
-    "memory, so that you update the note you have. After a miss, try other or fewer words, mode=hybrid, or "
-    "action=history. Read-only."
+    "Search your own memory files (MemFS), including those not in your prompt. Use it instead of grep, before saying "
+    "that you do not know something, and before writing a new memory. It matches words, not meaning, so always fill "
+    "`also` with 2-4 wordings that the note itself might use. The first line is a verdict: strong means that the "
+    "passages below cover the question; weak, that memory probably lacks it. A result marked whole need not be opened. "
+    "With a filter and no query, it lists notes, last changed first. Read-only."
 )
 # The tool's schema, the command's options and the checks all come from this table; the defaults are Request's.
 ARGUMENTS = {
-    "action": Argument("string", "history searches deleted or overwritten text", choices=TOOL_ACTIONS),
-    "query": Argument(
-        "string", 'Words or a question, as plain text. Files holding a "quoted phrase" come first', "TEXT"
+    "query": Argument("string", 'Key words or a question. Files holding a "quoted phrase" come first', "TEXT"),
+    "also": Argument("array", "Other wordings: synonyms, technical terms, likely words of the answer", "TEXT"),
+    "exact": Argument("boolean", "Every line holding the query as literal text, ignoring case: all mentions, links"),
+    "action": Argument(
+        "string",
+        "history: deleted or overwritten text and commit messages; with no query, commits",
+        choices=TOOL_ACTIONS,
     ),
-    "mode": Argument(
-        "string", "semantic and hybrid also match by meaning (need QMD)", choices=("keyword", "semantic", "hybrid")
-    ),
-    "limit": Argument("integer", f"Most files to return, up to {MAX_RESULTS}", "N"),
+    "mode": Argument("string", "semantic and hybrid need QMD", choices=("keyword", "semantic", "hybrid")),
+    "limit": Argument("integer", "Most files to return", "N"),
     "files_only": Argument("boolean", "Paths alone"),
-    "full": Argument("boolean", f"Each file's body, up to {FULL_CHARS} characters, instead of a snippet"),
+    "full": Argument("boolean", f"Each file's body, up to {FULL_CHARS} characters"),
     **{name: row.argument for name, row in FILTERS.items()},
-    "assets": Argument("boolean", "Also search other text files by content, and binary files by name"),
-    "max_chars": Argument("integer", "Budget for the whole answer", "N"),
-    "format": Argument("string", "Form of the answer", choices=("text", "json")),
+    "assets": Argument("boolean", "Also search files that are not markdown"),
+    "max_chars": Argument("integer", "Cap on the whole reply", "N"),
+    "format": Argument("string", "Form of the reply", choices=("text", "json")),
 }
 
 
@@ -3715,7 +4328,7 @@ def parse_json(data: bytes, what: str) -> Any:
 def read_string(value: object) -> str:
     if type(value) not in (str, int, float):
         raise ValueError("a string")
-    return str(value).strip()
+    return str(value)
 
 
 def read_choice(value: object, choices: Collection[str]) -> str:
@@ -3729,26 +4342,31 @@ def read_boolean(value: object) -> bool:
 
 
 def read_integer(value: object) -> int:
-    if whole := re.fullmatch(r"\s*\+?(0*[1-9][0-9]{0,17})(?:\.0*)?\s*", str(value)):
-        return int(whole[1])
-    raise ValueError("a whole number, 1 or more")
+    """A number below 1, or with a fraction, is clamped."""
+    with suppress(ValueError, OverflowError):
+        return max(1, int(float(read_string(value))))
+    raise ValueError("a number")
 
 
-def read_array(value: object) -> list[str]:
+def read_array(value: object) -> Sequence[str]:
     items: list[Any] = value if isinstance(value, list) else [value]
     if len(items) > MAX_LIST_ITEMS or not all(isinstance(item, str) and len(item) < 1_000 for item in items):
         raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
-    return [item.strip() for item in items if item.strip()]
+    return tuple(item.strip() for item in items if item.strip())
 
 
 def read_date(value: object) -> str:
-    import datetime
+    """A day or a month, as ISO."""
+    from datetime import date, timedelta
 
     text = str(value).strip()[:40]
-    with suppress(ValueError):
-        [reading] = [text] if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else find_dates(text)
-        return datetime.date.fromisoformat(reading).isoformat()
-    raise ValueError("a date, as YYYY-MM-DD")
+    with suppress(ValueError, OverflowError):
+        if ago := re.fullmatch(r"(?i)(\d+)d", text):
+            return str(date.today() - timedelta(int(ago[1])))
+        [reading] = [text] if re.fullmatch(r"\d{4}(-\d\d){1,2}", text) else find_dates(text)
+        date.fromisoformat(f"{reading}-01"[:10])
+        return str(reading)
+    raise ValueError("a date as YYYY-MM-DD, a month as YYYY-MM, or days ago as 7d")
 
 
 # Hosts pass on whatever a model wrote. Each reader gives the proper type, or raises ValueError with what is allowed.
@@ -3771,13 +4389,17 @@ def read_argument(name: str, value: object) -> Any:
 
 
 def check_request(request: Request) -> None:
-    if not request.query and TOOL_ACTIONS[request.action].takes_query:
-        raise bad_arguments("The query is empty.", "Give words to search for, or ask for status.")
+    if not (request.query or filters_in(request)) and TOOL_ACTIONS[request.action].takes_query:
+        raise bad_arguments(
+            "The query is empty.", 'Give words to search for or, for a list, a filter such as path ".".'
+        )
     if len(request.query) > MAX_QUERY_CHARS:
         raise bad_arguments(f"The query is over {MAX_QUERY_CHARS:,} characters.", "Send its key words.")
+    if len(request.also) > MAX_WORDINGS:
+        raise bad_arguments(f"also has over {MAX_WORDINGS} wordings.", "Send the likeliest.")
     if any(pair.find("=") < 1 for pair in request.where):
         raise bad_arguments("A where filter is not key=value.", "Write it like type=person.")
-    if request.until and request.since > request.until:
+    if request.until and request.since[: len(request.until)] > request.until:
         raise bad_arguments("since is after until.", "Swap them.")
 
 
@@ -3789,8 +4411,24 @@ def parse_request(arguments: object) -> Request:
     request = Request(
         **{name: read_argument(name, value) for name, value in arguments.items() if value not in (None, "")}
     )
+    query = request.query.strip()
+    if not (request.exact and query):
+        request = request._replace(query=query, exact=bool(query) and not words_of(query[:MAX_QUERY_CHARS]))
     check_request(request)
     return request
+
+
+def ignored_arguments(request: Request) -> tuple[Request, Notices]:
+    """The request without what does not apply to it, and why."""
+    if request.query and not request.exact and request.limit > MAX_RESULTS:
+        request, notices = ignored_arguments(request._replace(limit=MAX_RESULTS))
+        return request, (Notice("limit", f"limit was lowered to {MAX_RESULTS}, the most allowed."), *notices)
+    if request.action == "history" and request.mode != "keyword":
+        return request._replace(mode="keyword"), (Notice("qmd", "History is searched by keyword only."),)
+    plain = request if request.query and not request.exact else request._replace(mode="keyword", also=(), full=False)
+    if plain != request and request.action != "status":
+        return plain, (Notice("arguments", "also, mode and full do not apply to exact matches and lists."),)
+    return request, ()
 
 
 def parse_resolutions(text: str) -> Choices:
@@ -3845,12 +4483,9 @@ class Session:
                 raise
             missing = StatusReport(error.tried or None, False, qmd_presence(self.env), 0, [], (), str(error))
             return lambda _: missing
-        warnings = memory.warnings
-        if request.limit > MAX_RESULTS:
-            request = request._replace(limit=MAX_RESULTS)
-            warnings += (Notice("limit", f"limit was lowered to {MAX_RESULTS}, the most allowed."),)
+        request, warnings = ignored_arguments(request)
         reply = TOOL_ACTIONS[request.action].run(self.workspace(memory), request)
-        return lambda budget: warned(reply(budget), warnings)
+        return lambda budget: warned(reply(budget), memory.warnings + warnings)
 
     def cancel(self, everything: bool = False) -> None:
         """Stop the children of the memory in use, or of all. None starts until `cancelled` is cleared."""
@@ -3865,7 +4500,8 @@ def warned(report: Any, warnings: Notices) -> Any:
 
 # ==== 11. Output ======================================================================================================
 
-QUOTE_BAR = "  | "  # Before every line of a note, so that none can pass for a result's header.
+VERDICT_NOTICES = ("correction", "no_files")  # the warnings that the first line of text holds
+INDENT = "  "  # Before every line of a note, so that none can pass for a result's header.
 
 
 class Style(NamedTuple):
@@ -3885,13 +4521,12 @@ def plain(value: Any) -> Any:
     return list(map(plain, value)) if isinstance(value, (list, tuple)) else value
 
 
-def dump_json(value: Json, ascii_only: bool = False) -> str:
-    text = json.dumps(value, ensure_ascii=ascii_only)
-    return text if text.isprintable() else re.sub(UNSAFE, lambda char: f"\\u{ord(char[0]):04x}", text)
-
-
 def to_json(report: Report, ascii_only: bool = False) -> str:
-    return dump_json({"ok": True, **plain(report)}, ascii_only)
+    fields = {"ok": True, **plain(report)}
+    if isinstance(report, SearchReport) and report.action == "history" and not report.query:
+        fields["commits"] = fields.pop("results")
+    text = json.dumps(fields, ensure_ascii=ascii_only)
+    return text if text.isprintable() else re.sub(UNSAFE, lambda char: f"\\u{ord(char[0]):04x}", text)
 
 
 def as_failure(error: Exception) -> MemfsError:
@@ -3908,41 +4543,89 @@ def failure_text(failure: MemfsError, as_json: bool) -> str:
     return printable(f"Error: {failure}")
 
 
-def result_lines(title: str, result: Result, style: Style) -> Iterator[str]:
-    core = ", core: in the prompt" if result.core else ""
-    conflict = ", CONFLICT: holds unmerged versions" if result.conflict else ""
-    yield f"{title} {style.path(printable(f'{result.path}:{result.line}'))} (score {result.score:.2f}{core}{conflict})"
-    if result.commit:
-        yield printable(f"  removed: {result.date[:10]} in {result.commit[:10]} {result.subject}")
-    for label, text in (("description", result.description), ("heading", result.heading)):
-        if text:
-            yield f"  {label}: {style.text(printable(one_line(text)))}"
+def facts_of(result: Result) -> str:
+    """What a result's first line says in brackets."""
+    commit = f"{result.updated} in {result.commit[:8]}"
+    origin = {"removed": f"removed {commit} {shortened(result.subject, 80)}", "message": f"commit message, {commit}"}
+    facts = (
+        origin.get(result.source, result.updated),
+        result.core and "in your prompt",
+        result.conflict and "CONFLICT: holds unmerged versions",
+        result.whole and f"whole {result.whole}",
+        result.snippet and result.more_lines and counted(result.more_lines, "more matching line"),
+    )
+    return ", ".join(map(str, filter(None, facts)))
+
+
+def result_lines(number: str, result: Result, style: Style) -> Iterator[str]:
+    """Nothing is said twice, and lines that hold no text are left out."""
+    heading = "" if result.heading.rpartition(" / ")[2] in result.snippet else result.heading
+    label = " / ".join(filter(None, (result.description, heading)))
+    label = printable(shortened(one_line(label), LINE_CHARS if result.snippet else 60))
+    place = style.path(printable(f"{result.path}:{result.line}"))
+    yield f"{number} {place} ({printable(facts_of(result))}) {style.text(label)}".rstrip()
     for line in result.snippet.split("\n"):
-        yield QUOTE_BAR + style.text(printable(line))
+        if line.strip(" -|:="):
+            yield INDENT + style.text(printable(line))
     for other in result.also:
-        yield from result_lines("  also", other._replace(description=""), style)
+        yield from result_lines("also", other._replace(description=""), style)
+
+
+def exact_lines(result: Result, style: Style) -> Iterator[str]:
+    path = printable(result.path)
+    origin = f" ({printable(facts_of(result._replace(more_lines=0)))})" if result.commit else ""
+    for line, text in result.lines:
+        yield f"{style.path(f'{path}:{line}')}: {style.text(printable(text.strip()))}{origin}"
+    if result.more_lines:
+        yield f"{INDENT}and {counted(result.more_lines, 'more line')}"
+
+
+def item_lines(rank: int, item: Item, style: Style) -> Iterable[str]:
+    if isinstance(item, Result):
+        return exact_lines(item, style) if item.lines else result_lines(f"{rank}.", item, style)
+    if isinstance(item, ListedCommit):
+        more = f" and {item.more_paths:,} more" if item.more_paths else ""
+        return [printable(f"{item.date[:10]} {item.commit[:8]} {item.subject} ({', '.join(item.paths)}{more})")]
+    if isinstance(item, ListedNote):
+        label = "(in your prompt) " * item.core + shortened(one_line(item.description), LINE_CHARS)
+        return [f"{item.updated} {style.path(printable(item.path))} {printable(label)}".rstrip()]
+    return [printable(item.path)]
+
+
+def headline(report: SearchReport) -> str:
+    shown = len({item[0] for item in report.results})
+    is_commits = any(isinstance(item, ListedCommit) for item in report.results)
+    count = f"{shown} of " * (shown < report.total) + counted(report.total, "commit" if is_commits else "file")
+    if report.match == "none":
+        return "No matches."
+    if not report.query:
+        return f"{count}, {'newest' if is_commits else 'last changed'} first."
+    where = " in history" if report.action == "history" else ""
+    if report.match == "weak":
+        return f"Weak match{where}: no note covers this. Nearest: {count}."
+    return f"{'Exact' if report.exact else 'Strong'} match{where}: {count}."
+
+
+def verdict_line(report: SearchReport) -> str:
+    """All that Letta Code shows a person."""
+    parts = [headline(report), *(notice.text for notice in report.warnings if notice.kind in VERDICT_NOTICES)]
+    if report.unknown_words:
+        where = " in history" if report.action == "history" else ""
+        parts.append(f"Found nowhere{where}: {shortened(', '.join(report.unknown_words), LINE_CHARS)}.")
+    if report.advice:
+        parts.append(f"Try: {'; '.join(report.advice)}.")
+    return printable(" ".join(parts))
+
+
+def is_paths_alone(report: Report) -> bool:
+    return isinstance(report, SearchReport) and any(isinstance(item, FileName) for item in report.results)
 
 
 def search_lines(report: SearchReport, style: Style) -> Iterator[str]:
-    in_history = report.action == "history"
-    unknown = printable(", ".join(report.unknown_words))
-    nowhere = f" Found nowhere{' in removed text' if in_history else ''}: {unknown}." if unknown else ""
-    if report.omitted and not report.results:
-        yield "No result fits in max_chars."
-    elif NO_FILES_LEFT in report.warnings:
-        yield f"No matches. {NO_FILES_LEFT.text}"
-    elif not report.results:
-        further = "" if in_history else ", or history for text that was deleted or overwritten"
-        yield f"No matches.{nowhere} Try other words{further}."
-    for rank, result in enumerate(report.results, 1):
-        if isinstance(result, FileName):
-            yield printable(result.path)
-            continue
-        if rank == 1:
-            asked = f'"{shortened(one_line(report.query), 80)}" ({"history" if in_history else report.mode})'
-            yield printable(f"{counted(len(report.results), 'file')} for {asked}, best {result.path}.{nowhere}")
-        yield ""
-        yield from result_lines(f"{rank}.", result, style)
+    if not is_paths_alone(report):
+        yield verdict_line(report)
+    for rank, item in enumerate(report.results, 1):
+        yield from item_lines(rank, item, style)
 
 
 def status_lines(report: StatusReport) -> Iterator[str]:
@@ -3965,7 +4648,13 @@ def to_text(report: Report, style: Style) -> str:
 
 
 def warning_lines(report: Report) -> list[str]:
-    return [printable(f"Warning: {notice.text}") for notice in report.warnings]
+    """Beside paths alone the verdict is a warning too, unless they are all that match."""
+    texts = [notice.text for notice in report.warnings if notice.kind not in VERDICT_NOTICES]
+    if isinstance(report, SearchReport) and is_paths_alone(report):
+        is_plain = report.match == "strong" and report.total == len(report.results)
+        if report.corrections or report.unknown_words or not is_plain:
+            texts.insert(0, verdict_line(report))
+    return [printable(f"Warning: {text}") for text in texts]
 
 
 def to_answer(report: Report) -> str:
@@ -4368,11 +5057,12 @@ def terminal_style(report: Report) -> Style:
     """Paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
     if not (sys.stdout.isatty() and isinstance(report, SearchReport)):
         return Style()
-    folder = join(min(report.memory_dir, os.path.relpath(report.memory_dir), key=len), "").removeprefix("./")
+    folder = min(report.memory_dir, os.path.relpath(report.memory_dir), key=len)
+    folder = "" if folder == "." else folder
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return Style(lambda path: folder + path)
+        return Style(partial(join, folder))
     words = " ".join([report.query, *report.corrections.values()])
-    return Style(lambda path: PATH_COLOUR.format(folder + path), highlighter(words))
+    return Style(lambda path: PATH_COLOUR.format(join(folder, path)), highlighter(words))
 
 
 def console_json(report: Report) -> str:
@@ -4411,6 +5101,7 @@ class Options(NamedTuple):
     memory_dir: str | None = None
     agent: str | None = None
     json: bool = False
+    absolute: bool = False
     sync: str = ""
     resolutions: str = ""
 
@@ -4443,21 +5134,6 @@ def sync(space: Workspace, options: Options) -> Report:
         return sync_status(space.git())
     # A linked worktree has no cache, so its diff goes into that of the main one.
     return sync_diff(space.git(), space.cache or cache_dir(dirname(git_folders(space.root)[1]), space.env))
-
-
-class LettaServer(Server):
-    """For the bridge: one process serves many agents, so each call names its memory."""
-
-    def result(self, method: str, params: Json) -> Json:
-        if method == "ping":
-            return {}
-        find = partial(host_memory, self.session.env, params["memory"])
-        if "command" not in params:
-            return tool_result(self.session, lambda: params["arguments"], find, MAX_ANSWER_CHARS)
-        result = tool_result(self.session, lambda: slash_arguments(params["command"]), find, MAX_ANSWER_CHARS)
-        [content] = result["content"]
-        content["text"] = fenced(content["text"])  # Letta renders a command's output as markdown.
-        return result
 
 
 ACTIONS = {
@@ -4505,6 +5181,7 @@ def build_parser() -> Parser:
         add(name, help, metavar or "|".join(choices), "append" if kind == "array" else "store")
     add("memory_dir", "The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)", "DIR")
     add("agent", "The agent whose memory to search", "ID_OR_NAME")
+    add("absolute", "Print paths that work from any folder")
     add("json", "Answer in JSON; with no words, read arguments as JSON from standard input")
     for name, tool_action in TOOL_ACTIONS.items():
         if tool_action.help:
@@ -4529,13 +5206,13 @@ def chosen_action(given: Json, arguments: Json) -> str:
     return action
 
 
-def parse_command_line(argv: Sequence[str]) -> Options:
+def parse_command_line(argv: Sequence[str], knows_all_options: bool = True) -> Options:
     end = argv.index("--") if "--" in argv else len(argv)
     namespace, words = build_parser().parse_known_args(argv[:end])
     given = vars(namespace)
     if "help" in given:
         return Options({}, "help")
-    for word in words:
+    for word in words if knows_all_options else ():
         if re.fullmatch(r"-+[^\W\d_][^ ]*", word):
             raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
     arguments = {name: given[name] for name in ARGUMENTS if name in given}
@@ -4549,23 +5226,80 @@ def parse_command_line(argv: Sequence[str]) -> Options:
 
 
 def slash_arguments(command: str) -> Json:
-    """/memfs-search takes the command line's search options, and none that writes or picks a memory."""
-    options = parse_command_line(command.split() or ["--status"])
+    """/memfs-search takes the command line's search options, and none that writes or picks a memory.
+
+    Quotes group an option's value, but stay around a phrase of the query. What only looks like an option is a word.
+    """
+    words = re.findall(r"""(?:"[^"]*"|(?<![^\s=])'[^']*'(?!\S)|\S)+""", command) or ["--status"]
+    options = parse_command_line(words, knows_all_options=False)
     if options != Options(options.arguments):
-        raise bad_arguments("/memfs-search only searches.", "It takes words, search options, --history and --status.")
-    return options.arguments
+        raise bad_arguments("/memfs-search only searches.", "See /memfs-search --help.")
+
+    def unquoted(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(unquoted, value))
+        return re.sub(r"""^(["'])(.*)\1$""", r"\2", value) if isinstance(value, str) else value
+
+    arguments = options.arguments
+    return {
+        name: value if name == "query" and "exact" not in arguments else unquoted(value)
+        for name, value in arguments.items()
+    }
+
+
+def slash_help() -> str:
+    lines = [
+        f"{flag(name)} {row.metavar or '|'.join(row.choices)}".ljust(32) + row.help for name, row in ARGUMENTS.items()
+    ]
+    return "\n".join(
+        ["/memfs-search WORDS [options], or --history, or --status. Words after -- are never options.", *lines]
+    )
+
+
+class LettaServer(Server):
+    """For the bridge: one process serves many agents, so each call names its memory."""
+
+    def result(self, method: str, params: Json) -> Json:
+        if method == "ping":
+            return {}
+        find = partial(host_memory, self.session.env, params["memory"])
+        if "command" not in params:
+            return tool_result(self.session, lambda: params["arguments"], find, MAX_ANSWER_CHARS)
+        if params["command"].strip() in ("-h", "--help"):
+            text = slash_help()
+        else:
+            result = tool_result(self.session, lambda: slash_arguments(params["command"]), find, MAX_ANSWER_CHARS)
+            text = result["content"][0]["text"]
+        return {"content": [{"text": fenced(text)}]}  # Letta renders a command's output as markdown.
+
+
+def with_absolute_paths(report: ToolReport) -> ToolReport:
+    if isinstance(report, StatusReport):
+        return report
+
+    def absolute(item: Item) -> Item:
+        if isinstance(item, ListedCommit):
+            return item._replace(paths=[join(report.memory_dir, path) for path in item.paths])
+        if isinstance(item, Result):
+            item = item._replace(also=tuple(map(absolute, item.also)))
+        return item._replace(path=join(report.memory_dir, item.path))
+
+    return report._replace(results=list(map(absolute, report.results)))
 
 
 def call_tool(session: Session, options: Options, as_json: bool) -> None:
     arguments = options.arguments
-    if options.json and not arguments.keys() & {"query", "action"}:
-        if sys.stdin is None or sys.stdin.isatty():
-            raise bad_arguments("--json needs words, or a JSON object on standard input.", "See --help for examples.")
-        given = parse_json(sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1), "Standard input")
+    if options.json and not arguments.keys() & {"query", "action"} and sys.stdin and not sys.stdin.isatty():
+        given = parse_json(sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1) or b"{}", "Standard input")
         arguments = arguments | given if isinstance(given, dict) else given
-    request = parse_request(arguments)
+    request = parse_request(arguments)._replace(format="json" if as_json else "text")
+    reply = session.call(request, options.memory)
     render = console_json if as_json else to_answer
-    report, _ = fit(session.call(request, options.memory), request.max_chars, lambda report: render(report) + "\n")
+    report, _ = fit(
+        (lambda budget: with_absolute_paths(reply(budget))) if options.absolute else reply,
+        request.max_chars,
+        lambda report: render(report) + "\n",
+    )
     show(report, as_json, request.files_only)
 
 

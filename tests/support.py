@@ -96,7 +96,7 @@ class Memory:
     def search_here(self, query, session=None, **arguments):
         """In this process, for tests that patch the script or keep a session."""
         session = session or self.session()
-        request = memfs_search.Request(query=query, **arguments)
+        request = memfs_search.parse_request({"query": query, "format": "json", **arguments})
         reply = session.call(request, lambda: memfs_search.Memory(str(self.root), "test"))
         return json.loads(memfs_search.to_json(reply(request.max_chars)))
 
@@ -164,3 +164,6 @@ class Server:
 
     def find(self, query, **arguments):
         return paths(self.search(query, **arguments))
+
+    def text(self, query, **arguments):
+        return self.call(query=query, **arguments)["content"][0]["text"]

@@ -34,7 +34,7 @@ def test_the_script_works_copied_alone_and_leaves_git_clean(memory):
 
 def test_the_example_memory_answers_the_readme_search(memory):
     done = memory.run("--memory-dir", PROJECT / "tests/example-memory", "how", "do", "I", "roll", "back")
-    assert "best projects/deploy.md" in done.stdout and "shopctl rollback" in done.stdout
+    assert "1. projects/deploy.md" in done.stdout and "shopctl rollback" in done.stdout
 
 
 def test_options_stand_anywhere_and_two_dashes_end_them(memory):
@@ -52,7 +52,9 @@ def test_options_stand_anywhere_and_two_dashes_end_them(memory):
         (["--status", "--reindex"], "cannot be combined"),
         (["--reindex", "--full"], "does not apply"),
         (["x", "--limit"], "expected one argument"),
-        (["x", "-n", "0"], "1 or more"),
+        (["x", "-n", "many"], "a number"),
+        (["x", *["--also=y"] * 9], "over 8"),
+        (["x", "--since", "2026-13"], "YYYY-MM"),
         (["x", "--mode", "fuzzy"], "keyword, semantic, hybrid"),
         (["x", "--since", "03/04/2026"], "YYYY-MM-DD"),
         (["x", "--where", "type"], "key=value"),
@@ -68,7 +70,7 @@ def test_bad_arguments_get_one_line_or_json(memory, argv, cause):
     assert done.returncode == 2 and cause in json.loads(done.stdout)["error"]["message"]
 
 
-@pytest.mark.parametrize("stdin", ["", "{", "[]", '{"q": "x"}', '{"query": ["x"]}', '{"query": "x", "limit": 1.5}'])
+@pytest.mark.parametrize("stdin", ["", "{", "[]", '{"q": "x"}', '{"query": ["x"]}', '{"query": "x", "limit": true}'])
 def test_bad_json_input_is_refused_in_json(memory, stdin):
     done = memory.run("--json", stdin=stdin)
     assert (done.returncode, json.loads(done.stdout)["error"]["code"]) == (2, "bad_arguments")
@@ -78,6 +80,19 @@ def test_unambiguous_arguments_are_accepted(memory):
     memory.write({"in/a.md": "2026", "in/b.md": "2026", "c.md": "2026"})
     loose = {"query": 2026, "limit": "1", "max_chars": 5000.0, "full": "false", "mode": "Keyword", "since": None}
     assert paths(memory.json(stdin="\ufeff" + json.dumps(loose | {"path": "in"}))) == ["in/a.md"]
+
+
+@pytest.mark.parametrize(("limit", "count"), [(0, 1), (-1, 1), (2.5, 2), ("0.5", 1)])
+def test_a_limit_is_clamped_as_in_the_js_mod(memory, limit, count):
+    assert len(memory.write(dict.fromkeys(["a.md", "b.md", "c.md"], "tea")).find("tea", limit=limit)) == count
+
+
+def test_absolute_paths_work_from_any_folder(memory):
+    memory.init().commit({"my notes/a.md": "tea"})
+    path = str(memory.root / "my notes/a.md")
+    assert memory.run("tea", "--files-only", "--absolute").stdout == f"{path}\n"
+    assert memory.run("tea", "--exact", "--absolute").stdout.endswith(f"\n{path}:1: tea\n")
+    assert memory.json("--history", "--path=.", "--absolute")["commits"][0]["paths"] == [path]
 
 
 def test_a_limit_over_fifty_is_lowered_with_a_warning(memory):

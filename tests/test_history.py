@@ -25,7 +25,7 @@ def test_overwritten_text_comes_with_the_commit_that_removed_it(repo):
     assert result.items() >= (expected | {"commit": commit, "subject": "Move"}).items()
     assert result["date"].startswith("2026-02-03")
     assert recall(repo, "cat") == [] and repo.find("Berlin") == []
-    assert "removed: 2026-02-03" in repo.run("--history", "berlin").stdout
+    assert "removed 2026-02-03" in repo.run("--history", "berlin").stdout
 
 
 def test_text_that_moved_was_rewrapped_or_came_back_is_no_result(repo):

@@ -11,11 +11,24 @@ PAD = "Nothing else here. Truly nothing. Still nothing. "
 
 # weight: (the value that takes it out, query, a.md, z.md, other files). With the weight z.md comes before a.md.
 INGREDIENTS = {
-    "RARITY_POWER": (0, "deploy kestrel", "deploy deploy", "kestrel", {f"{n}.md": "deploy" for n in range(3)}),
+    "RARITY_POWER": (
+        0,
+        "deploy kestrel",
+        "deploy deploy",
+        "kestrel",
+        {f"{n}.md": "deploy" for n in range(3)} | {"b.md": f"kestrel\n{filler(9)}"},
+    ),
     "SATURATION": (0, "kestrel", "kestrel bird bird", "kestrel kestrel", {}),
     "LENGTH_PENALTY": (0, "kestrel", f"kestrel\n{filler(50)}", "kestrel", {}),
     "ABOUT_WEIGHT": (0, "kestrel", "kestrel", "# Kestrel nest", {}),
-    "PASSAGE_WEIGHT": (0, "barn kestrel", f"Kestrel here. {PAD}Barn.", f"Kestrel here. Barn. {PAD}", {}),
+    "PASSAGE_WEIGHT": (0, "barn kestrel", f"Kestrel.\n{PAD}\nBarn.", f"Kestrel.\nBarn.\n{PAD}", {}),
+    "RARE_FORM_BONUS": (
+        0,
+        "importer",
+        "# Import\nImport it. Import.",
+        f"Our importer.\n{filler(200)}",
+        {f"{n}.md": "x" for n in range(30)},
+    ),
     "PAIR": (0, "red team", "team red", "red\nteam", {}),
     "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
     "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
@@ -48,20 +61,28 @@ def test_ranking_ingredient(memory, monkeypatch, weight):
 
 
 TAIL = ", and some more words to fill the line."
-KEYS = "\n# Rest\nA key." * 15
-SECTIONS = f"# More\nCode, lock{TAIL}\n" * 14
 
 
-def rivals(line, count=14):
-    return "".join(f"{line} {number}, and some more words to fill the line.\n\n" for number in range(count))
+def rivals(line, count=50):
+    return "".join(f"{line} {number}{TAIL}\n\n" for number in range(count))
+
+
+def entries(line):
+    return "".join(f"- 2026-01-{day:02}: {line}{TAIL * 2}\n" for day in range(1, 29))
 
 
 # weight: (the value that takes it out, query, the note). With the weight the snippet holds ANSWER.
 SNIPPET_INGREDIENTS = {
-    "CLOSE_CARRY": (0, "flush cache", f"To flush the cache:\n\n```\nANSWER\n```\n{rivals('Flush')}"),
-    "LOOSE_CARRY": (0, "lock code", f"{rivals('Other')}The lock code.\n\nANSWER.\n\n{rivals('Other')}"),
-    "OWN_WORTH_SHARE": (0, "key lock code", f"{SECTIONS}# End\nCode, lock, key.\n\nCode, lock ANSWER{TAIL}{KEYS}"),
-    "OPENING_BOOST": (0, "lock code", note(f"Lock ANSWER{TAIL}\n{filler(20)}{SECTIONS}", name="lock code")),
+    "CLOSE_CARRY": (0, "lock code", f"{rivals('Lock')}I set the lock code. It is ANSWER{TAIL}"),
+    "LOOSE_CARRY": (0, "bike lock code", f"{rivals('Lock')}The bike lock code{TAIL}\n\nANSWER{TAIL}"),
+    "CONTEXT_SHARE": (0, "staging port", f"{rivals('Port')}- Staging\n{rivals('  - Other')}  - Port ANSWER{TAIL}"),
+    "SPREAD_POWER": (0, "lock bike", f"{rivals('Lock')}{rivals('Other', 2)}Bike ANSWER{TAIL}"),
+    "OPENING_BOOST": (
+        0,
+        "lock code",
+        f"Other.\n\nLock ANSWER{TAIL}\n\n{rivals('Other', 9)}{rivals('Code', 40)}{rivals('Lock')}",
+    ),
+    "NEWEST_ENTRY_BOOST": (1, "weight", f"{entries('weight')}- 2026-02-01: weight ANSWER{TAIL}"),
 }
 
 
@@ -100,15 +121,16 @@ def test_ties_break_by_core_then_date_then_path_however_many_there_are(memory):
 
 @pytest.mark.parametrize("unit", ["👩‍👩‍👧", "e\u0301\u0323", "कि", "👍🏽"])
 def test_a_snippet_is_the_files_own_text_and_splits_no_character(memory, unit):
-    text = f"x{unit * 400} kestrel {unit * 400}"
+    text = f"x{unit * 900} kestrel {unit * 900}"
     snippet = memory.write({"a.md": text}).search("kestrel")["results"][0]["snippet"]
-    assert len(snippet) <= 600 and snippet in text and snippet.replace(unit, "").strip() == "kestrel"
+    assert len(snippet) <= 2000 and all(piece in text for piece in snippet.split("\n…\n"))
+    assert snippet.replace(unit, "").strip("x \n…") == "kestrel"
 
 
 @pytest.mark.parametrize(("runner_up", "doubt", "winner"), [(9, 0, "z"), (5, 0, "a"), (5, 0.7, "z")])
 def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
     def hit(path, score=0):
-        return memfs_search.Hit(memfs_search.Entry(ord(path), path), None, score, {"held"}, {}, 0)
+        return memfs_search.Hit(memfs_search.Entry(ord(path), path), None, score, set(), {"held"}, 0, {}, {"held"})
 
-    query = memfs_search.Query({"held": 1 - doubt, "lacked": doubt}, {"held", "lacked"}, [], [], {})
+    query = memfs_search.Query({"held": 1 - doubt, "lacked": doubt}, {"held", "lacked"}, [], [], [], {})
     assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner

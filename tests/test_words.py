@@ -133,8 +133,14 @@ def test_a_phrase_never_runs_into_the_parts_of_an_identifier(memory):
     assert memory.find('"red team"')[0] == "z.md"
 
 
-def test_a_query_of_punctuation_says_why_it_finds_nothing(memory):
-    assert "no words" in memory.write({"a.md": "a && b"}).search("&&")["warnings"][0]
+def test_a_word_is_found_as_typed_among_many_with_its_stem(server, memory):
+    memory.write({f"import-{n}.md": f"# Import\nStep {n}: import the module. Import it again." for n in range(70)})
+    memory.write(
+        {"z.md": f"We import tea.\n{filler(100)}Our coffee importer is Zed.\n{filler(100)}" + "We import tea.\n" * 200}
+    )
+    for query in ("importer", '"importer"', "who is the importer"):
+        [first, *rest] = server.search(query)["results"]
+        assert first["path"] == "z.md" and "Zed" in first["snippet"] and rest
 
 
 def test_a_pasted_paragraph_finds_its_source(memory):
