@@ -53,9 +53,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from heapq import heappop, heappush
-from itertools import accumulate, chain, filterfalse, groupby, islice, takewhile
+from itertools import accumulate, chain, cycle, filterfalse, groupby, islice, takewhile
 from operator import attrgetter
 from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, realpath
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, Union
@@ -114,6 +114,8 @@ SEQUENCE = Kind(0.6)  # an identifier's parts in order, however they are joined
 PART = Kind(0.4, finds=False)  # one part of an identifier, or one character of a Chinese word
 DETAIL = Kind(0.4, admits=False, finds=False)  # a part that says too little by itself
 PAIR = Kind(0.7, admits=False, finds=False)  # two of the query's words side by side
+JOINED = Kind(2.0)  # or written as one
+NAME = Kind(2.0, finds=False)  # for each word, where all the query is the name of a note
 DATE = Kind(2.0)  # a day or a month, however it was typed
 RARE_FORM_BONUS = 4.0  # TYPED counts so much more where it is the only word, and one page has it
 ALSO_WEIGHT = 0.5  # a term that only another wording has
@@ -152,6 +154,7 @@ WEAK_REPLY_CHARS = 800
 MIN_SNIPPET_CHARS = 240  # With a smaller share, a result gets one line.
 LIKELIHOOD_POWER = 3  # A result is as likely as its score against the best, to this power,
 RANK_DECAY = 0.65  # times this for each result above it.
+SECTION_SHARE = 0.7  # A section is shown whole if it leaves some room for matches elsewhere.
 WHOLE_NOTE_STRETCH = 1.25  # A note may overdraw its share so much to be shown whole, which saves opening it.
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
@@ -738,11 +741,11 @@ def unescape_yaml(escape: re.Match[str]) -> str:
     return chr(min(int(code[1:], 16), sys.maxunicode))
 
 
-def parse_scalar(text: str) -> str:
+def parse_scalar(text: str, is_prose: bool = False) -> str:
     """A plain or quoted value whose lines are already folded."""
     quoted = text.startswith(('"', "'")) and re.fullmatch(rf"(?s)({QUOTED})(?:\s+#.*)?", text)
     if not quoted:
-        return text.partition(" # ")[0].strip()  # YAML would also cut at "see #12", which agents mean as text.
+        return (text if is_prose else text.partition(" # ")[0]).strip()  # YAML would also cut at "see #12".
     value = quoted[1][1:-1]
     if text[0] == "'":
         return value.replace("''", "'")
@@ -778,8 +781,10 @@ def parse_value(key: str, first: str, rest: list[str], key_indent: int) -> Itera
         text = re.sub(r"(\\\\)|\\\n", r"\1", text)  # A backslash at the end of a line joins it to the next.
     text = fold_lines(text)
     flow = text if text.endswith(("]", "}")) else text.partition(" # ")[0].rstrip()
-    if flow[:1] + flow[-1:] not in ("[]", "{}"):
-        yield key, parse_scalar(text)
+    is_prose = key == "description"  # whose # and brackets are meant as text
+    has_text_between = '"' not in flow and "'" not in flow and re.search(r"[]}] *[^]}, ]", flow)
+    if is_prose or has_text_between or flow[:1] + flow[-1:] not in ("[]", "{}"):
+        yield key, parse_scalar(text, is_prose)
         return
     item = rf"""(?:["']?([\w-]{{1,80}})["']?: )?({QUOTED}|[^\s,\[\]{{}}][^,\[\]{{}}]*)"""
     for name, value in re.findall(item, flow):
@@ -838,29 +843,47 @@ def split_frontmatter(text: str) -> tuple[Fields, int]:
 
 # ---- Dates ----
 
-MONTHS = "january february march april may june july august september october november december".split()
+# In English, which may be cut short, then German, French, Spanish, Portuguese, Italian and Dutch.
+MONTHS = """
+    january januar janvier enero janeiro gennaio januari,
+    february februar février febrero fevereiro febbraio februari,
+    march märz mars marzo março maart,
+    april avril abril aprile,
+    may mai mayo maio maggio mei,
+    june juni juin junio junho giugno,
+    july juli juillet julio julho luglio,
+    august août agosto augustus,
+    september septembre septiembre setembro settembre,
+    october oktober octobre octubre outubro ottobre,
+    november novembre noviembre novembro,
+    december dezember décembre diciembre dezembro dicembre
+""".split(",")
+MONTH_NUMBERS = {
+    name: number
+    for number, names in enumerate(map(str.split, MONTHS), 1)
+    for name in (*names, names[0][:3], names[0][:4])
+}
 NUMERIC_DATE = (
     r"(?<!\d)(?:((?:19|20)\d\d)(?:([-_./ ])|(?=\d{4}))(\d\d?)(?(2)\2)(\d\d?)"
     r"|(\d\d?)([-_./])(\d\d?)\6((?:19|20)\d\d))(?!\d)"
 )
 SPOKEN_DATE = (
-    r"(?<![a-z\d])(?:(\d\d?)(?:st|nd|rd|th)?[-_ .]{0,2}(?:of )?)?"
-    r"((?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*)"
-    r"(?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}((?:19|20)\d\d))?"
+    r"(?<![^\W_])(?:(\d\d?)(?:st|nd|rd|th|er)?[-_ .]{0,2}(?:of |de )?)?([^\W\d_]{3,})"
+    r"(?=((?:[-_ .]{0,2}(\d\d?)(?:st|nd|rd|th)?(?!\d))?(?:[-_ .,]{0,2}(?:de )?((?:19|20)\d\d))?))"
 )
 
 
-def date_readings(text: str) -> Iterator[tuple[str, str, int, int]]:
+def date_readings(text: str) -> Iterator[tuple[str, str, str | int, str]]:
     """What may be a date: as written, then its year or "x", its month, and its day or 0."""
     for date in re.finditer(NUMERIC_DATE, text):
-        year, _, month, day, first, _, second, last_year = date.groups()
-        orders = [(second, first), (first, second)] if last_year else [(month, day)]
-        yield from ((date[0], year or last_year, int(month), int(day)) for month, day in orders if int(day))
+        year, _, month, day, first, separator, second, last_year = date.groups()
+        yield date[0], year or last_year, month or second, day or first
+        if last_year and (separator != "." or int(second) > 12):  # With dots, the day comes first.
+            yield date[0], last_year, first, second
     for date in re.finditer(SPOKEN_DATE, text):
-        before, name, after, year = date.groups()
-        for number, month in enumerate(MONTHS, 1):
-            if month.startswith(name) and date[0] != name:
-                yield date[0], year or "x", number, int(before or after or 0)
+        before, name, rest, after, year = date.groups()
+        if name in MONTH_NUMBERS and (before or rest):
+            yield date[0] + rest, year or "x", MONTH_NUMBERS[name], before or after or "0"
 
 
 def find_dates(text: str) -> dict[str, str]:
@@ -869,9 +892,9 @@ def find_dates(text: str) -> dict[str, str]:
         return {}
     text = text.lower() if text.isascii() else re.sub(r"[年月년월] ?", "-", text.lower())
     return {
-        f"{year}-{month:02}-{day:02}".removesuffix("-00"): written
+        f"{year}-{int(month):02}-{int(day):02}".removesuffix("-00"): written
         for written, year, month, day in date_readings(text)
-        if 1 <= month <= 12 and day <= 31
+        if 1 <= int(month) <= 12 and int(day) <= 31
     }
 
 
@@ -896,10 +919,15 @@ FIELD_END = r"\n+(?![ \t]|- )"
 LINE_START = r"([ \t]*)([-*+] |\d{1,3}[.)] |\|)?"
 ENTRY_DATE_CHARS = 48  # how far into a line its date may reach
 LINK = r"(?:\]\(<?|\[\[)([^()\[\]<>|#\n]{1,300})"
+# After a data URI's head, or 200 characters of mixed case. % is any character of base64.
+ENCODED = (
+    r"((?:data:[\w/+.-]{1,40};base64,|(?<!%)(?=%{,60}[G-Z])(?=%{,60}[g-z])(?=%{,60}\d)(?=(?:%\n?){200}))"
+    r"(?:%{60,}\n?)+(?:%*=+)?)"
+).replace("%", "[A-Za-z0-9+/]")
 PAGE_SLACK_CHARS = 2_000  # how far a full page runs on to reach the end of a paragraph
 REPEATED_ABOUT = 8  # how much of what a note is about its later pages repeat
 # Kinds of block. A heading's is its level, and those up to TABLE_HEADER sort as they nest.
-TITLE, TABLE_HEADER, CODE, FIELD, PROSE = "07cfp"
+TITLE, TABLE_HEADER, BASE64, CODE, FIELD, PROSE = "07bcfp"
 Block = tuple[str, str]  # a kind, and text
 
 
@@ -950,6 +978,14 @@ def heading_text(line: str) -> str:
     return re.sub(r" #+$", "", line[:SENTENCE_CHARS].lstrip("#").strip()).rstrip()
 
 
+def set_base64_apart(blocks: Iterable[Block]) -> Iterator[Block]:
+    for kind, block in blocks:
+        if kind in (PROSE, CODE):
+            yield from zip(cycle([kind, BASE64]), re.split(ENCODED, block))
+        else:
+            yield kind, block
+
+
 def take_title(blocks: list[Block]) -> str:
     """The heading that a note opens with. It is marked as the title, unless it is one of several at its level."""
     kinds = [kind for kind, _ in blocks]
@@ -965,12 +1001,14 @@ def date_words(date: str) -> str:
     """What a date can be asked for by: its day, its month, and its day in any year."""
     _, month, *day = date.split("-")
     tokens = [date, month_of(date), f"x{date[4:]}"] if is_whole_date(date) else [date]
-    return " ".join([*tokens, MONTHS[int(month) - 1], *(number.lstrip("0") for number in day)])
+    return " ".join([*tokens, MONTHS[int(month) - 1].split()[0].title(), *(number.lstrip("0") for number in day)])
 
 
 def parse_note(path: str, text: str) -> Note:
     fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
-    body = cut_blocks(text[body_start:]) if is_note_name(path) else [(CODE, text)]
+    body: Iterable[Block] = cut_blocks(text[body_start:]) if is_note_name(path) else [(CODE, text)]
+    if any(len(chunk) >= 60 for chunk in text.split()):
+        body = set_base64_apart(body)
     blocks = [(FIELD, text[:body_start]), *(block for block in body if block[1])]
     dates: list[str] = []
     day = ""
@@ -982,7 +1020,9 @@ def parse_note(path: str, text: str) -> Note:
             day = days[0]
     title = take_title(blocks)
     conflict = "<<<<<<<" in text and all(re.search(f"(?m)^{mark}{{7}}(?: |$)", text) for mark in "<>")
-    about = [*map(date_words, dates), without_extension(path), title, *chain(*fields.values())]
+    name = without_extension(path)
+    tags = [f"#{tag.lstrip('#')}" for value in fields.get("tags", ()) for tag in re.findall("[^ ,]+", value)]
+    about = [*map(date_words, dates), name, name.rpartition("/")[2], title, *chain(*fields.values()), *tags]
     about = cut_sentences("\n".join(about).replace("\0", " "), LINE_END)
     return Note(path, fields, about, day, ", ".join(fields.get("description", ())), title, conflict, blocks)
 
@@ -995,7 +1035,7 @@ def splits_character(text: str, cut: int) -> bool:
 def clean_cut(text: str, start: int, limit: int) -> int:
     """The last place up to `limit` that splits no word or, failing that, no character."""
     middle = (start + limit) // 2
-    for boundary in (r"(?s).*[ \n]", r"(?s).*[!-/:-@\[-`{-~]"):
+    for boundary in (r"(?s).*[ \n]", r'(?s).*[,;|"<>()]', r"(?s).*[!-/:-@\[-`{-~]"):
         if found := re.match(boundary, text[middle:limit]):
             return middle + found.end()
     return next((cut for cut in range(limit, max(start, limit - 60), -1) if not splits_character(text, cut)), limit)
@@ -1022,7 +1062,7 @@ def sentences_of(blocks: Iterable[Block]) -> tuple[str, list[str]]:
     kinds = ""
     sentences = []
     for kind, block in blocks:
-        is_short = kind <= TABLE_HEADER and len(block) <= SENTENCE_CHARS
+        is_short = kind == BASE64 or (kind <= TABLE_HEADER and len(block) <= SENTENCE_CHARS)
         pieces = (
             [block] if is_short else cut_sentences(block, {PROSE: SENTENCE_END, FIELD: FIELD_END}.get(kind, LINE_END))
         )
@@ -1056,6 +1096,8 @@ def cut_pages(note: Note, line: int = 1) -> Iterator[Draft]:
                 yield draft
                 draft = Draft(draft.number + 1, line - len(headings), note.about[:REPEATED_ABOUT], headings, [])
                 room = PAGE_CHARS
+            if kind == BASE64:
+                room += len(block)
             end = page_end(block, start + room)
             draft.blocks.append((kind, block[start:end]))
             line += block.count("\n", start, end)
@@ -1074,7 +1116,7 @@ def outline(kinds: str, sentences: list[str]) -> tuple[list[int], dict[int, list
     open_lines = [(-1, -1)]  # the depth and number of each
     starts_line = True
     for number, (kind, sentence) in enumerate(zip(kinds, sentences)):
-        if starts_line and kind not in (FIELD, CODE):
+        if starts_line and kind not in (FIELD, CODE, BASE64):
             indent, marker = re.findall("^" + LINE_START, sentence[:ENTRY_DATE_CHARS])[0]
             depth = int(kind) if kind < TABLE_HEADER else 8 + 2 * len(indent) + bool(marker and kind == PROSE)
             while open_lines[-1][0] >= depth:
@@ -1122,12 +1164,20 @@ STOP_WORDS = frozenset(
 SYLLABIC = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff"
 UNSPACED = f"{SYLLABIC}\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 # Accents, Hebrew and Arabic vowel points, variation selectors and skin tones: people type words without them.
-OPTIONAL_MARK = "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u20d0-\u20ff\ufe00-\ufe0f\U0001f3fb-\U0001f3ff]"
+OPTIONAL_MARK = (
+    "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u065f\u20d0-\u20ff\ufe00-\ufe0f\U0001f3fb-\U0001f3ff]"
+)
 PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", "' ' ' - - - o O l L d D i ae Ae oe Oe".split()))
+PLAIN_FORMS.update(zip("\u064a\u0649\u0643\u0629", "\u06cc\u06cc\u06a9\u0647"))  # Arabic and Persian yeh, kaf and heh
 LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a letter.
 COMPOUND = rf"((?<!{LETTER})(?:--?|__|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
-COLOUR_CODE = r"\x1b\[[\d;]{0,40}[A-Za-z]"  # as in pasted logs
+# Colour codes as in pasted logs, inline tags, escapes, and emphasis inside a word.
+UNSEEN = (
+    r"\x1b\[[\d;]{0,40}[A-Za-z]|(?i:</?(?:su[bp]|[bius]|em|strong|span|mark|code|wbr)>)"
+    r"|\\(?=[_*#-])|\*\*|\*(\w{1,40})\*"
+)
+NAME_LIKE = "(?!AND|OR|NOT)[A-Z]{2,}|Will|May"  # ways to write a stop word that make it a name
 GROUPED_NUMBER = r"\b\d{1,3}(?:,\d{3}){1,5}\b"
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
 WRAPPING = "\"'`*,;:!?()[]{}<>|"
@@ -1143,7 +1193,7 @@ class CharacterFolds(dict[int, str]):
     def __missing__(self, code: int) -> str:
         char = chr(code)
         category = unicodedata.category(char)
-        plain = unicodedata.normalize("NFKD", char)
+        plain = str(int(char)) if char.isdecimal() else unicodedata.normalize("NFKD", char)
         if char.isascii() or char in PLAIN_FORMS:
             folded = PLAIN_FORMS.get(char, char)
         elif char in "\u200b\ufffd":
@@ -1152,7 +1202,7 @@ class CharacterFolds(dict[int, str]):
             folded = ""
         elif category[0] not in "LMN":
             folded = f" {char} " if category in ("So", "Sc", "Cn") else " "  # Cn: an emoji newer than this Python
-        elif is_unspaced(char):
+        elif is_unspaced(char) and category != "Nd":
             folded = f" {char} "
         else:
             folded = char if plain == char else plain.translate(self)
@@ -1164,9 +1214,12 @@ FOLDS = CharacterFolds()
 
 
 def fold(text: str) -> str:
-    """Without accents, and with spaces around each emoji and each character of an unspaced script."""
-    if "\x1b" in text:
-        text = re.sub(COLOUR_CODE, "", text)
+    """What a reader sees, without accents, and with spaces around each emoji and character of an unspaced script."""
+    text = re.sub(UNSEEN, r"\1", text)
+    if "&" in text and ";" in text:
+        import html
+
+        text = re.sub(r"&#?\w{1,12};", lambda entity: html.unescape(entity[0]), text)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.replace("™", " ")).translate(FOLDS)
     return re.sub(CONTRACTION, "", text) if "'" in text else text
@@ -1176,38 +1229,42 @@ def is_plain_word(word: str) -> bool:
     return word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper() or word.islower()))
 
 
-def camel_parts(word: str) -> list[str]:
-    """parseLabel, HTTPServer and sha256 have parts; a word or a hash has none."""
+def word_forms(word: str) -> list[str]:
+    """parseLabel, HTTPServer and sha256 have parts; a word or a hash has none. A $ tells IT from it."""
+    if word.lower() in STOP_WORDS and re.fullmatch(NAME_LIKE, word):
+        return [word.lower() + "$"]
     if is_plain_word(word) or not word.isascii():
         return []
-    parts: list[str] = re.findall(CAMEL_PART, word)
+    parts = [part.lower() for part in re.findall(CAMEL_PART, word)]
     is_hash = sum(map(str.isdigit, parts)) > 1 or (len(parts) > 2 and (word.islower() or word.isupper()))
-    return [] if is_hash or len(parts) < 2 else [part.lower() for part in parts]
+    return [] if is_hash or len(parts) < 2 else [*parts, "^".join(parts)]  # The last tells parseLabel from parse_label.
 
 
 def whole_forms(whole: str) -> list[str]:
     """What an identifier can be asked for by, besides its words: e-mail is also email, and #a/b also #a."""
     if "/" in whole:
         return [whole, *chain(*(whole_forms(part) for part in whole.split("/") if re.search("[.#]", part)))]
-    return [whole, "".join(re.findall(LETTER, whole))] if whole[0].isalpha() else [whole]
+    joined = "".join(re.findall(LETTER, whole))
+    return [whole, joined + "$" * (joined in STOP_WORDS)] if whole[0].isalpha() else [whole]
 
 
 def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     """The words in a run of non-spaces, and its extras: identifiers as a whole, and camelCase in parts."""
     bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".")
-    if bare.isascii() and is_plain_word(bare):  # nearly all
+    if bare.isascii() and is_plain_word(bare) and bare.lower() not in STOP_WORDS:  # nearly all
         return [bare.lower()], []
     text = fold(chunk)
     words = []
     extras = [number.replace(",", "") for number in re.findall(GROUPED_NUMBER, text)]
     for sigil, compound, suffix in re.findall(COMPOUND, text):
-        compound = re.sub(r"^[vV](?=\d+\.)", "", compound)
+        if re.match(r"[vV]\d+\.", compound):
+            extras.append(compound.lower())
+            compound = compound[1:]
         pieces = re.findall(LETTER + "+", compound)
         pieces[-1] += suffix
         for piece in pieces:
             words.append(piece.casefold())
-            if parts := camel_parts(piece):
-                extras += [*parts, "^".join(parts)]  # The last tells parseLabel from parse_label.
+            extras += word_forms(piece)
         if sigil or len(pieces) > 1:
             extras += whole_forms((sigil + compound + suffix).casefold())
     return words, extras
@@ -1265,6 +1322,10 @@ class Stemmer:
         return tokens
 
 
+def stem_of(token: str) -> str:
+    return token[: token.find("~") + 1 or None]
+
+
 class Analyser:
     """Sentences to tokens. Analysing each distinct chunk once, in bulk, makes indexing 1.6 times as quick."""
 
@@ -1281,6 +1342,8 @@ class Analyser:
         token = self.words.__getitem__
         for chunk, (words, extras) in zip(chunks, splits):
             self.chunks[chunk] = "".join(map(token, words))
+            if chunk.startswith("~~"):  # Struck out, it matches by its stem alone, and so counts for less.
+                self.chunks[chunk] = self.chunks[chunk].replace("~", "~~")
             if extras:
                 self.chunks[chunk] += self.ASIDE + STOP + "".join(map(token, extras)) + self.ASIDE
 
@@ -1290,6 +1353,10 @@ class Analyser:
         self.learn(set(filterfalse(self.chunks.__contains__, chunks)))
         pieces = "".join(map(self.chunks.__getitem__, chunks)).split(self.ASIDE)
         return zip("".join(pieces[::2]).split(self.BREAK), "".join(pieces[1::2]).split(self.BREAK))
+
+
+PLAIN_KEY = r"(?m)(?:^ *|[{,] ?)[a-z_][\w.-]{0,80}:(?!\S)"  # not searchable, unlike the "Locker number" of a hasty note
+STRUCK = r"(?s)(?<!~)~~(?![\s~])[^~]{1,2000}~~"
 
 
 class Layout(NamedTuple):
@@ -1303,9 +1370,13 @@ class Layout(NamedTuple):
 def lay_out(draft: Draft) -> Layout:
     kinds, sentences = sentences_of(draft.lead + draft.blocks)
     parents, dates = outline(kinds, sentences)
-    readable = sentences.copy()
+    readable = ["" if kind == BASE64 else sentence for kind, sentence in zip(kinds, sentences)]
+    if "~~" in (text := "\0".join(readable)):  # The analyser sees one chunk at a time, so each gets the mark.
+        readable = re.sub(STRUCK, lambda struck: re.sub(r"(?<=\s)(?=\w)|(?<=\0)(?=\w)", "~~", struck[0]), text).split(
+            "\0"
+        )
     for number in range(kinds.count(FIELD)):
-        readable[number] = re.sub(r"(?<!\S)\S*:(?!\S)", "", sentences[number])  # Keys are not searchable.
+        readable[number] = re.sub(PLAIN_KEY, " ", sentences[number])
     days = [0] * len(kinds)
     for number, found in dates.items():
         readable[number] += " " + " ".join(map(date_words, found))
@@ -1329,7 +1400,7 @@ def analyse_pages(drafts: Sequence[Draft], analyser: Analyser) -> Iterator[Page]
             start=start if draft.number or any(map(str.strip, sentences[start:])) else 0,
             text="".join(sentences),
             kinds=kinds,
-            about=" " + STOP.join(map("".join, islice(runs, len(draft.about)))),
+            about=STOP.join([" ", *map("".join, islice(runs, len(draft.about))), ""]),
             tokens=" " + "".join(tokens),
             cuts=array("i", accumulate(map(len, sentences), initial=0)),
             token_cuts=array("i", accumulate(map(len, tokens))),
@@ -1441,7 +1512,7 @@ def is_blob(data: bytes, blob: str) -> bool:
 
 MAX_REMEMBERED_CHUNKS = 60_000
 BATCH_CHARS = 100_000  # analysed together
-SPELLING_LETTERS = range(5, 31)  # the words that a typo can be corrected to
+SPELLING_LETTERS = range(2, 41)  # the words that one which occurs nowhere can fall back on
 Commits = set[tuple[bytes, str, str]]  # each committed file's path, its blob, and the date of its last commit
 SCHEMA = """
     PRAGMA page_size=16384;
@@ -1476,9 +1547,13 @@ SCHEMA = """
 """
 
 
-def fts_any(needles: Iterable[str], operator: str = " OR ") -> str:
+def fts_any(needles: Iterable[str]) -> str:
     """Unquoted, FTS5 takes node-gyp for a column filter and c++ for bad syntax. A prefix has no space after it."""
-    return operator.join('"' + needle.replace('"', '""') + ('"' if needle[-1] == " " else '"*') for needle in needles)
+    return " OR ".join('"' + needle.replace('"', '""') + ('"' if needle[-1] == " " else '"*') for needle in needles)
+
+
+def fts_all(alternatives: Iterable[Iterable[str]]) -> str:
+    return " AND ".join(f"({fts_any(needles)})" for needles in alternatives)
 
 
 def file_uri(path: str) -> str:
@@ -1534,9 +1609,9 @@ class Tables:
     def layout(self) -> str:
         return str(self.column("SELECT * FROM layout")[0])
 
-    def count(self, needle: str) -> int:
-        """How many pages hold a term."""
-        return self.number("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_any([needle]))
+    def count(self, *alternatives: Iterable[str]) -> int:
+        """How many pages hold a term from each set."""
+        return self.number("SELECT count(*) FROM fts WHERE fts MATCH ?", fts_all(alternatives))
 
     def entries(self) -> list[Entry]:
         return list(map(entry_from, self.rows("SELECT * FROM entries")))
@@ -1578,11 +1653,11 @@ class Tables:
 
     def pages_with(self, note_id: int, alternatives: list[Needles]) -> list[int]:
         sql = "SELECT id FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ? AND +note = ?"
-        return self.column(sql, " AND ".join(f"({fts_any(needles)})" for needles in alternatives), note_id)
+        return self.column(sql, fts_all(alternatives), note_id)
 
     def texts_with(self, piece: str, needles: Iterable[str]) -> Iterator[tuple[Entry, int, str]]:
         """The first line and whole text of each note that may hold an ASCII piece, and these terms. In path order."""
-        match = fts_any(needles, " AND ")
+        match = fts_all(zip(needles))
         pages = "(SELECT rowid AS id FROM fts WHERE fts MATCH :match) CROSS JOIN pages USING (id)" if match else "pages"
         sql = f"""SELECT * FROM entries WHERE id IN (
                 SELECT note FROM {pages} CROSS JOIN texts USING (id) WHERE text LIKE :piece ESCAPE '!'
@@ -1919,6 +1994,7 @@ class Index:
 # ==== 6. Queries ======================================================================================================
 
 MAX_PHRASE_WORDS = 32
+MAX_NUMBER_CHARS = 24
 MIN_PREFIX_LETTERS = 4
 MIN_TYPO_LETTERS = 6
 TWO_TYPOS_LETTERS = 9
@@ -1927,9 +2003,34 @@ PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typ
 HASH = r"(?!\d+$)[\da-f]{7,}"
 QUOTE_MARKS = '"“”„«»「」'
 # How people ask, rather than what they ask about.
-ASKING_WORDS = "anything know kind mention please recall remember said say something tell thing things".split()
-IGNORED_WORDS = STOP_WORDS.union(ASKING_WORDS)
-VOWEL_ENDINGS = "аеиоуыьэюя"  # Russian inflects by them, and Porter knows only English.
+ASKING_WORDS = """anything currently know kind latest mention newest please recall remember said say something tell
+    thing things""".split()
+# The stop words of other languages, commonest first. Some are English words, so a query must show its language.
+LANGUAGES = """
+    der die das und ist ein eine nicht mit den im von zu auf fur dem des ich wo wie wer wann warum welche welcher mein
+        meine meinen hat habe haben sind war wird wir sie es er bei nach aus einen einem zum zur oder uber,
+    le la les de et est un une des du que pas dans pour je il ou qui quel quelle quand comment quoi ce cette mon ma
+        mes sur avec au aux en ne se sont ai nous elle l d j qu pourquoi,
+    el la los las de y que en un una es del por con para se donde cual cuando como quien cuanto mi mis su al lo esta
+        hay,
+    o os de do da que e em um uma para com nao na dos das ao por onde qual quando como quem quanto meu minha eu foi
+        esta se nos nas ele ela tem sobre pelo pela,
+    il la di che e un una per con non le gli del della dove quale quando chi cosa mio mia sono ho si al nel lo da,
+    de het een en van dat niet op te met voor ik waar wat wie wanneer hoe mijn zijn er heb heeft aan bij,
+    och att det som en ett ar pa av med inte jag var vad vem nar hur min mitt har till den,
+    w z na nie sie jest ze jak gdzie kiedy kto co czy moj moja dla od po,
+    ve bir bu ile icin de da ne nerede nasil kim mi benim,
+    ja ei se etta oli missa mika milloin kuka minun kanssa,
+    и в не на что с по как где когда кто какои мои моя я у это для из о к
+""".split(",")
+LANGUAGE_WORDS = 12  # so many of a language's first words show that a note is written in it
+FOREIGN_ENDINGS = "aeiomnsаеиоуыьэюя"  # Many languages inflect by them, and Porter knows only English.
+# What tells spellings of one word apart: colour, centre, licence, catalogue, organise, grey, and Koeln.
+SPELLING_HABITS = (
+    r"(?<=[aou])e|(?<=o)u(?=r)|(?<=og)ue|(?<=[iy])[sz](?=[aei])|(?<=en)[cs](?=e)|(?<=[tb])e(?=r)|(?<=[tb]r)e"
+    r"|(?<=gr)[ae](?=y)"
+)
+ARTICLED_SCRIPT = "[\u0590-\u06ff]"  # Hebrew and Arabic join articles and prepositions to the word.
 KOREAN_PARTICLES = "은는이가을를에의도로과와"
 # The stop words of unspaced scripts. Hiragana after a kanji or katakana is nearly always an ending or a particle.
 UNSPACED_GRAMMAR = "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
@@ -1957,6 +2058,7 @@ class Query(NamedTuple):
     weights: dict[str, float]  # by needle
     admitting: Needles
     wordings: list[list[Clue]]  # the query's own comes first
+    apart: dict[str, str]  # for two words written as one: the same words as a phrase
     quoted: list[str]
     unknown: list[str]
     corrections: dict[str, str]
@@ -2018,13 +2120,18 @@ def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
                 yield from (Keyword(text, [([word], WORD)], word) for word in words if word not in ignored)
 
 
-def find_keywords(text: str) -> list[Keyword]:
-    """Stop words count only if they are all there is, or are written as names: IT, Will."""
+def find_keywords(text: str, foreign_stop_words: Iterable[str] = ()) -> list[Keyword]:
+    """Stop words count only if they are all there is, or are written as names: IT, The Who."""
+    if text.isupper() and " " in text:
+        text = text.lower()
+    text = re.sub(r"^(?:Will|May) (?=.*\?|I |we |you |the |it )", "", text)
+    ignored = STOP_WORDS.union(ASKING_WORDS, foreign_stop_words)
+    if ignored.issuperset(words_of(text)):
+        ignored = frozenset()
     chunks = text.split()
-    ignored = () if IGNORED_WORDS.issuperset(words_of(text)) else IGNORED_WORDS
     keywords: list[Keyword] = []
     for before, chunk in zip([".", *chunks], chunks):
-        is_name = re.match(r"(?!(?:AND|OR|NOT)$)[A-Z]\w", chunk) and before[-1] not in ".!?:" and not text.isupper()
+        is_name = re.match(r"(?!AND$|OR$|NOT$)[A-Z]\w", chunk) and before[-1] not in ".!?:"
         keywords += chunk_keywords(chunk, () if is_name else ignored)
     return keywords
 
@@ -2042,6 +2149,27 @@ def within_edits(first: str, second: str, edits: int) -> bool:
     return any(within_edits(*rest, edits - 1) for rest in rests)
 
 
+def is_tail(short: str, long: str, is_foreign: Callable[[], bool]) -> bool:
+    """Whether a word is the end of a compound, or lacks an article. In English, rent is no part of different."""
+    if len(short) < 3 or not long.endswith(short):
+        return False
+    if re.match(ARTICLED_SCRIPT, long):
+        return len(long) - len(short) <= 3
+    return len(long) - len(short) >= 3 and (len(short) > MIN_TYPO_LETTERS or (len(short) > 3 and is_foreign()))
+
+
+def remoteness(word: str, other: str, is_foreign: Callable[[], bool]) -> int:
+    """1 or 2 for so many typos, 3 for another ending or the end of a compound, and 0 if they are not alike."""
+    same = len(os.path.commonprefix([word, other])) if word[:4] == other[:4] else 0
+    if len(word) >= MIN_TYPO_LETTERS and len(set(word).symmetric_difference(other)) <= 3:
+        if within_edits(word, other, 1):
+            return 1
+        if len(word) >= TWO_TYPOS_LETTERS and within_edits(word, other, 2):
+            return 2
+    has_other_ending = len(word) > 4 and same >= 0.7 * len(word) and (len(other) - same <= 3 or same == len(word))
+    return 3 * (has_other_ending or is_tail(word, other, is_foreign) or is_tail(other, word, is_foreign))
+
+
 # ---- From keywords to weighted terms ----
 
 
@@ -2053,6 +2181,7 @@ class Lexicon:
         self.pages = tables.page_count()
         self.tokens: dict[str, str] = {}
         self.counts: dict[str, int] = {}
+        self.spelled_like = lru_cache(tables.spelled_like)
 
     def learn(self, words: Iterable[str]) -> None:
         if new := set(words).difference(self.tokens):
@@ -2062,51 +2191,97 @@ class Lexicon:
         """A phrase as it stands in a page's tokens. Unless `as_typed`, its last word may have any ending."""
         self.learn(words)
         *first, last = map(self.tokens.__getitem__, words[:MAX_PHRASE_WORDS])
-        return "".join([" ", *first, last if as_typed else last[: last.find("~") + 1 or None]])
+        return "".join([" ", *first, last if as_typed else stem_of(last)])
 
     def count(self, needle: str) -> int:
         if needle not in self.counts:
-            self.counts[needle] = self.tables.count(needle)
+            self.counts[needle] = self.tables.count([needle])
         return self.counts[needle]
 
     def rarity(self, count: int) -> float:
         """BM25's IDF, in the form that stays above zero for a word found in most notes."""
         return math.pow(math.log(1 + (self.pages - count + 0.5) / (count + 0.5)), RARITY_POWER)
 
-    def correct(self, word: str) -> str:
-        """The nearest word that a note holds, and among those the most common."""
-        if len(word) < MIN_TYPO_LETTERS or not word.isalpha():
-            return ""
-        edits = 1 if len(word) < TWO_TYPOS_LETTERS else 2
-        letters = set(word)
-        choices = [(False, 0, "")]
-        for other in self.tables.spelled_like(word):
-            is_near = len(letters.symmetric_difference(other)) <= edits + 1 and within_edits(word, other, edits)
-            if (is_near or other.startswith(word)) and (count := self.count(self.needle([other], True))):
-                choices.append((within_edits(word, other, 1), count, other))
-        return max(choices)[-1]
+    def is_written_in(self, language: list[str], words: Collection[str]) -> bool:
+        """Whether most pages that hold these words hold the language's commonest ones too."""
+        common = {word for word in language[:LANGUAGE_WORDS] if len(word) > 1}.difference(words, STOP_WORDS)
+        self.learn([*words, *common])
+        own, others = ({self.needle([word], True) for word in group} for group in (words, common))
+        return 2 * self.tables.count(own, others) > self.tables.count(own)
+
+    def is_foreign(self, word: str) -> bool:
+        return any(self.is_written_in(language.split(), [word]) for language in LANGUAGES)
+
+    def foreign_stop_words(self, words: set[str]) -> set[str]:
+        """Those of each language that the words are in: by their number, or by the company they keep in the notes."""
+        found: set[str] = set()
+        for language in map(str.split, LANGUAGES):
+            shared = words.intersection(language)
+            if len(shared) > max(1, len(words & STOP_WORDS)) or (shared and self.is_written_in(language, shared)):
+                found.update(language)
+        return found
+
+    def groupings(self, digits: str, before: Sequence[str] = ()) -> Iterator[list[str]]:
+        """The ways in which notes group a number: 12.500, 020 7946 0857."""
+        for size in range(2 if before else 1, len(digits) + 1):
+            groups = [*before, digits[:size]]
+            if self.count(self.needle(groups)):
+                yield from self.groupings(digits[size:], groups) if digits[size:] else [groups]
+
+    def number_spellings(self, text: str) -> Iterator[str]:
+        """Needles for the same number grouped otherwise, or with other leading zeros; and for v7, those of v7.1."""
+        if re.fullmatch(r"\d{1,4}(?:[ .,'-]?\d{3})+[\d .,'-]*", text) and len(text) <= MAX_NUMBER_CHARS:
+            yield from map(self.needle, self.groupings(re.sub(r"\D", "", text)))
+        if number := re.fullmatch(r"([^\d.]*)0*(\d+)([^.]*)", text):
+            yield from (self.needle(words_of(number[1] + number[2].zfill(width) + number[3])) for width in range(1, 5))
+        if re.fullmatch(r"[vV]\d+", text):
+            yield f" {text.lower()}."
+
+    def word_spellings(self, word: str) -> Iterator[str]:
+        """Needles for the same word written apart, or as another country spells it."""
+        others = self.spelled_like(word)
+        for cut in range(2, len(word) - 1):
+            if word[:cut] in others and (word[cut:] in others or len(word) - cut == 2):
+                yield self.needle([word[:cut], word[cut:]])
+        plain = re.sub(SPELLING_HABITS, "", word)
+        for other, its_plain in zip(others, re.sub(SPELLING_HABITS, "", " ".join(others)).split(" ")):
+            if its_plain == plain and len(word) > 3 < len(other):
+                yield self.needle([other])
+
+    def nearest_word(self, word: str) -> str:
+        """Of those that a note holds, and among them the most common."""
+        choices = []
+        for other in self.spelled_like(word):
+            distance = remoteness(word, other, partial(self.is_foreign, other))
+            if distance and (count := self.count(self.needle([other], True))):
+                choices.append((distance, -count, other))
+        return min(choices)[-1] if choices else ""
 
 
 class Wording:
     """The terms of one way to put the question. `may_correct` says whether a word may be taken for a typo."""
 
-    def __init__(self, text: str, lexicon: Lexicon, may_correct: Callable[[str], bool]) -> None:
+    def __init__(self, text: str, lexicon: Lexicon, foreign: set[str], may_correct: Callable[[str], bool]) -> None:
         self.lexicon = lexicon
+        self.is_foreign = bool(foreign) or not text.isascii()
         self.may_correct = may_correct
         self.is_terse = len(text.split()) <= SHORT_QUERY_WORDS
         self.weights: dict[str, float] = {}
         self.admitting: Needles = set()
         self.corrections: dict[str, str] = {}
+        self.apart: dict[str, str] = {}
         self.also_found_by: dict[str, Needles] = defaultdict(set)  # by word: a date or a compound that it is part of
-        keywords = find_keywords(text)
+        keywords = find_keywords(text, foreign)
         self.keywords = len(keywords)
         words = words_of(text)
         self.add_dates(text)
-        self.add_compounds(words)
+        self.add_compounds(words, text)
+        self.add_numbers(text)
         self.clues = list(map(self.add_keyword, keywords))
         found = {keyword.text for keyword, clue in zip(keywords, self.clues) if clue.needles}
         self.unknown = list(dict.fromkeys(keyword.text for keyword in keywords if keyword.text not in found))
         self.add_pairs([self.corrections.get(word, word) for word in words])
+        self.add_name(words, keywords)
         in_quotes = map(words_of, re.split(f"[{QUOTE_MARKS}]", text)[1:-1:2])
         self.quoted = [lexicon.needle(words, as_typed=True) for words in islice(in_quotes, MAX_QUERY_TERMS) if words]
         for needle in self.quoted:
@@ -2129,13 +2304,31 @@ class Wording:
             for word in words_of(written):
                 self.also_found_by[word] |= found
 
-    def add_compounds(self, words: list[str]) -> None:
-        pairs = [pair for pair in zip(words, words[1:MAX_QUERY_TERMS]) if STOP_WORDS.isdisjoint(pair)]
+    def add_compounds(self, words: list[str], text: str) -> None:
+        pairs = re.findall(r"(?<!\S)(\w+) (?=(\w+)\W*(?!\S))", fold(text).casefold())[:MAX_QUERY_TERMS]
+        pairs = [pair for pair in pairs if pair[0] not in STOP_WORDS]
         self.lexicon.learn([*words, *map("".join, pairs)])
         for pair in pairs:
-            found = self.add(self.lexicon.needle(["".join(pair)]), WORD)
+            found = self.add(self.lexicon.needle(["".join(pair)]), JOINED)
+            self.apart |= dict.fromkeys(found, self.lexicon.needle(pair))
             for word in pair:
                 self.also_found_by[word] |= found
+
+    def add_numbers(self, text: str) -> None:
+        """A number that the query writes in groups, and a note perhaps in others."""
+        for number in re.findall(r"\b\d+(?: \d{2,})+\b", text)[:MAX_WORDINGS]:
+            for needle in self.lexicon.number_spellings(number):
+                for word in number.split():
+                    self.also_found_by[word] |= self.add(needle, WORD)
+
+    def add_name(self, words: list[str], keywords: list[Keyword]) -> None:
+        """A note whose name, title, alias or description is the query, or is what the query asks about."""
+        for name in (words, words_of(" ".join(dict.fromkeys(keyword.text for keyword in keywords)))):
+            if 0 < len(name) <= MAX_PHRASE_WORDS:
+                self.add(
+                    f" {STOP}{self.lexicon.needle(name, True).lstrip()}{STOP}",
+                    NAME._replace(weight=NAME.weight * len(keywords)),
+                )
 
     def add_pairs(self, words: list[str]) -> None:
         """Counting a pair over a large memory would be slow, so it is taken to be as rare as its words."""
@@ -2145,11 +2338,11 @@ class Wording:
                 self.weights.setdefault(self.lexicon.needle(pair), PAIR.weight * sum(weights) / 2)
 
     def add_prefix(self, word: str) -> Needles:
-        prefix = word.rstrip(VOWEL_ENDINGS)
+        prefix = word[:MIN_PREFIX_LETTERS] + word[MIN_PREFIX_LETTERS:].rstrip(FOREIGN_ENDINGS * self.is_foreign)
         count = self.lexicon.count(self.lexicon.needle([word]))
         is_long = len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or re.fullmatch(HASH, word))
         # A prefix that finds nothing more than the word would count twice.
-        if is_long and (self.is_terse or not count) and self.lexicon.count(f" {prefix}") > count:
+        if is_long and (self.is_terse or self.is_foreign or not count) and self.lexicon.count(f" {prefix}") > count:
             return self.add(f" {prefix}", PREFIX if count else WORD)
         return set()
 
@@ -2159,13 +2352,20 @@ class Wording:
         found = set().union(*(self.add(needle(words), kind) for words, kind in keyword.phrases))
         if word and len(keyword.phrases) == 1 and found:
             typed = needle([word], as_typed=True)
-            bonus = RARE_FORM_BONUS / (self.keywords * self.lexicon.count(typed) or 1)
+            count = self.lexicon.count(typed)
+            bonus = RARE_FORM_BONUS / (self.keywords * count) if 0 < count < self.lexicon.count(needle([word])) else 0
             self.add(typed, TYPED._replace(weight=TYPED.weight * (1 + bonus)))
         rarity = self.lexicon.rarity(max(map(self.lexicon.count, found), default=0))
-        found |= self.add_prefix(word)
         for part in words_of(keyword.text) if self.also_found_by else ():
             found |= self.also_found_by[part]
-        if word and not found and self.may_correct(word) and (better := self.lexicon.correct(word)):
+        may_correct = not found and self.may_correct(word)
+        if may_correct:
+            spellings = (
+                self.lexicon.word_spellings(word) if word.isalpha() else self.lexicon.number_spellings(keyword.text)
+            )
+            found = found.union(*(self.add(needle, WORD) for needle in spellings))
+        found |= self.add_prefix(word)
+        if may_correct and not found and word.isalpha() and (better := self.lexicon.nearest_word(word)):
             self.corrections[word] = better
             return Clue(self.add(needle([better]), WORD), rarity, GUESS_CREDIT)
         return Clue(found, rarity if found else rarity * UNKNOWN_WEIGHT)
@@ -2175,8 +2375,14 @@ def plan_query(request: Request, tables: Tables, present: Tables) -> Query:
     """One set of terms for all wordings. Only the query's own words are corrected, and none that `present` holds."""
     lexicon = Lexicon(tables)
     is_pasted = len(request.query.split()) > PASTED_QUERY_WORDS
-    own = Wording(request.query, lexicon, lambda word: not (is_pasted or present.count(lexicon.needle([word]))))
-    others = [Wording(text, lexicon, lambda word: False) for text in request.also]
+    foreign = lexicon.foreign_stop_words(set(words_of(" ".join([request.query, *request.also]))))
+    own = Wording(
+        request.query,
+        lexicon,
+        foreign,
+        lambda word: not (is_pasted or (word and present.count([lexicon.needle([word])]))),
+    )
+    others = [Wording(text, lexicon, foreign, lambda word: False) for text in request.also]
     weights = own.weights.copy()
     for other in others:
         for needle, weight in other.weights.items():
@@ -2187,6 +2393,7 @@ def plan_query(request: Request, tables: Tables, present: Tables) -> Query:
         {needle: weights[needle] for needle in kept},
         admitting.intersection(kept),
         [wording.clues for wording in (own, *others)],
+        {joined: phrase for wording in (own, *others) for joined, phrase in wording.apart.items()},
         own.quoted,
         own.unknown[:MAX_QUERY_TERMS],
         own.corrections,
@@ -2207,6 +2414,10 @@ def score_page(query: Query, note: Entry, page: Page) -> Hit:
     """BM25 over the text, plus what the note is about. 0 if no term admits it."""
     counts = {needle: count for needle in query.weights if (count := page.tokens.count(needle))}
     about = set(filter(page.about.__contains__, query.weights))
+    for joined, phrase in query.apart.items():
+        if phrase in page.tokens or phrase in page.about:  # as in rate-limit, where each word counts already
+            counts.pop(joined, 0)
+            about.discard(joined)
     damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * len(page.tokens) / USUAL_PAGE_CHARS)
     saturated = [query.weights[needle] * count / (count + damping) for needle, count in counts.items()]
     score = (SATURATION + 1) * sum(saturated) + ABOUT_WEIGHT * query.weigh(about)
@@ -2276,7 +2487,7 @@ def follow_links(tables: Tables, query: Query, hits: list[Hit], admitted: Admitt
 
 def proposals(tables: Tables, query: Query, admitted: Admitted) -> Iterator[int]:
     """Pages to score, from FTS5's strictest query first. Sorting all matches is slower, and seldom needed."""
-    matches = [fts_any(query.quoted, " AND "), fts_any(query.quoted), fts_any(sorted(query.admitting))]
+    matches = [fts_all(zip(query.quoted)), fts_any(query.quoted), fts_any(sorted(query.admitting))]
     seen = set()
     for match in filter(None, dict.fromkeys(matches)):
         for limit in (POOL, -1):
@@ -2437,11 +2648,11 @@ def first_sentences(page: Page, best: int, room: int) -> set[int]:
     """The most that fits of the note, the section, and the best sentence with what it stands under."""
     if len(page.span(page.start, len(page.kinds))) <= room * WHOLE_NOTE_STRETCH:
         return {best, *body_of(page)}
-    in_context = in_outline(page, best)
-    return next(
-        (part for part in (in_context.union(section_around(page, best)), in_context) if size_of(page, part) <= room),
-        {best},
-    )
+    sentences = in_outline(page, best)
+    section = sentences.union(section_around(page, best))
+    if size_of(page, section) <= room * SECTION_SHARE:
+        return section
+    return sentences if size_of(page, sentences) <= room else {best}
 
 
 def choose_sentences(page: Page, worths: dict[int, float], room: int) -> set[int]:
@@ -2456,7 +2667,7 @@ def choose_sentences(page: Page, worths: dict[int, float], room: int) -> set[int
         if at in seen:
             continue
         seen.add(at)
-        if at not in chosen:
+        if at not in chosen and page.kinds[at] != BASE64:
             new = in_outline(page, at) - chosen
             size = size_of(page, new) + len(GAP) * (1 - len(chosen & {at - 1, at + 1}))
             if size > room:
@@ -2480,6 +2691,7 @@ def body_around(page: Page, sentence: int, room: int) -> set[int]:
 
 def text_of(page: Page, sentences: set[int]) -> str:
     """With a mark where text between them is left out."""
+    sentences = {at for at in sentences if page.kinds[at] != BASE64}
     starts = sorted(at for at in sentences if at - 1 not in sentences or at == page.start)
     ends = sorted(at + 1 for at in sentences if at + 1 not in sentences or at + 1 == page.start)
     pieces = (page.span(start, end).strip("\n").rstrip() for start, end in zip(starts, ends))
@@ -2912,7 +3124,7 @@ def passages_of(tables: Tables, note_id: int) -> Iterator[tuple[str, Passage]]:
     for note, page in map(tables.load, tables.pages_of(note_id)):
         about = note.description[:SENTENCE_CHARS] or re.sub("[-_]", " ", decode(link_name(note.path)))
         for sentences in cut_passages(page):
-            text = page.span(sentences.start, sentences.stop).strip()
+            text = text_of(page, set(sentences))
             if text or sentences == range(page.start, len(page.kinds)):
                 document = f"# {one_line(about + ' ' + heading_trail(page, sentences[-1]))}\n{text}\n"
                 yield (
@@ -3838,16 +4050,24 @@ def describe_files(
         budget -= len(result.snippet + result.path + result.description)
 
 
+def newest_entry(hit: Hit) -> int:
+    return max((hit.page.days[at] for at, needles in hit.sentences.items() if needles & hit.passage), default=0)
+
+
 def with_other_pages(hits: list[Hit], query: Query, scope: Scope) -> list[Hit]:
-    """All the pages of a long note that match as well as its best, so that their lines can be counted."""
-    note, page, *_ = hits[0]
-    if note.commit:
+    """All the pages of a long note that match as well as its best. In a log, the newest of them takes the lead."""
+    best = hits[0]
+    if best.note.commit:
         return hits[: 1 + MAX_OLDER_VERSIONS]
-    if (page.is_last and not page.number) or not (wanted := fullest_match(query, hits[0])):
+    if (best.page.is_last and not best.page.number) or not (wanted := fullest_match(query, best)):
         return hits
-    scored = {hit.page.number for hit in hits}
-    pages = (scope.tables.load(page_id)[1] for page_id in scope.tables.pages_with(note.id, wanted))
-    return hits + [score_page(query, note, page)._replace(score=0) for page in pages if page.number not in scored]
+    pages = {hit.page.number: hit for hit in hits}
+    for note, page in map(scope.tables.load, scope.tables.pages_with(best.note.id, wanted)):
+        hit = pages.get(page.number) or score_page(query, note, page)._replace(score=0)
+        pages[page.number] = with_passage(query, hit)._replace(score=hit.score)
+    newest = max((hit for hit in pages.values() if hit.passage >= best.passage), key=newest_entry)
+    del pages[newest.page.number]
+    return [newest._replace(score=best.score), *pages.values()]
 
 
 def find_ranked(request: Request, scope: Scope) -> Findings:
@@ -3883,7 +4103,7 @@ def notes_holding(literal: str, scope: Scope) -> Iterator[tuple[Entry, int, str]
     piece = max(re.findall("[ -~]*", literal), key=len)
     inner = [chunk for chunk in literal.split(" ")[1:-1] if re.fullmatch(r"(?a)[\w.,()/-]{1,40}", chunk)]
     tokens = scope.tables.stemmer.tokens(words_of(" ".join(inner)))
-    for note, first_line, text in scope.tables.texts_with(piece, [f" {token}" for token in tokens.values()]):
+    for note, first_line, text in scope.tables.texts_with(piece, [" " + stem_of(token) for token in tokens.values()]):
         if scope.admits(note.id) and literal in caseless(text):
             yield note, first_line, text
 
@@ -5040,7 +5260,7 @@ def highlighter(text: str) -> Callable[[str], str]:
     stemmer = Stemmer()
 
     def stems(words: Iterable[str]) -> set[str]:
-        return {token.partition("~")[0] for token in stemmer.tokens(words).values()}
+        return set(map(stem_of, stemmer.tokens(words).values()))
 
     words = [word for keyword in find_keywords(text) for phrase, _ in keyword.phrases for word in phrase]
     asked = stems(words)

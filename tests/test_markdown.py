@@ -12,7 +12,9 @@ from support import filler, note
     [
         ("description: Commute: tickets and times", "Commute: tickets and times"),
         ("description: fixes bug #12", "fixes bug #12"),
-        ("description: plain # a comment", "plain"),
+        ("description: Fix for PR # 42", "Fix for PR # 42"),
+        ("description: 'quoted' # a comment", "quoted"),
+        ("description: [WIP] notes on [[Alice]]", "[WIP] notes on [[Alice]]"),
         ('description: "a \\"b\\" \\u00e9 \\ud83d\\ude00"', 'a "b" é 😀'),
         ("description: 'it''s'", "it's"),
         ('description: "one" and "two"', '"one" and "two"'),

@@ -15,7 +15,7 @@ INGREDIENTS = {
         0,
         "deploy kestrel",
         "deploy deploy",
-        "kestrel",
+        "kestrel, say",
         {f"{n}.md": "deploy" for n in range(3)} | {"b.md": f"kestrel\n{filler(9)}"},
     ),
     "SATURATION": (0, "kestrel", "kestrel bird bird", "kestrel kestrel", {}),
@@ -29,6 +29,8 @@ INGREDIENTS = {
         f"Our importer.\n{filler(200)}",
         {f"{n}.md": "x" for n in range(30)},
     ),
+    "JOINED": (0, "tooth brush", "brush", "toothbrush", {}),
+    "NAME": (0, "phase 2", "# On phase 2\nAfter phase 2, rest.", "# Phase 2\n" + filler(40), {}),
     "PAIR": (0, "red team", "team red", "red\nteam", {}),
     "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
     "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
@@ -132,5 +134,5 @@ def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
     def hit(path, score=0):
         return memfs_search.Hit(memfs_search.Entry(ord(path), path), None, score, set(), {"held"}, 0, {}, {"held"})
 
-    query = memfs_search.Query({"held": 1 - doubt, "lacked": doubt}, {"held", "lacked"}, [], [], [], {})
+    query = memfs_search.Query({"held": 1 - doubt, "lacked": doubt}, {"held", "lacked"}, [], {}, [], [], {})
     assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner

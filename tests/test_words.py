@@ -75,6 +75,48 @@ MATCHES = [
     ("りんごが好き", "りんごを買う", "みかんを買う"),
     ('NEAR(disk AND "quota* -x ^', "disk quota", "near"),
     ("what do you know about my sister?", "sister Imke", "what do you know about my job"),
+    ("Versicherung", "Die Hausratversicherung", "Der Versuch"),
+    ("Arzt", "Der Zahnarzt ist krank", "Der Hund"),
+    ("Hausratversicherung", "Versicherung zahlen", "Haus"),
+    ("umowy", "Podpisałem umowę", "umiem"),
+    ("kitap", "aldığım kitabı", "kitle"),
+    ("journal", "Les journaux", "jour"),
+    ("quando foi a reunião", "As reuniões de maio", "Quando foi a festa de maio"),
+    ("طبيب", "موعد الطبيب", "طيب"),
+    ("הדרכון", "דרכון חדש", "דרך"),
+    ("کلید", "كليد", "کلاه"),
+    ("407", "اتاق ۴۰۷", "۴۰۸"),
+    ("Koeln", "in Köln", "Kiel"),
+    ("Müllraum", "im Muellraum", "Raum"),
+    ("color", "her colour", "cola"),
+    ("centre", "the center", "cent"),
+    ("gray", "grey", "tray"),
+    ("healthcare", "health care plan", "care for health"),
+    ("login", "to log in", "a log"),
+    ("Zahnarzt Termin", "Der Zahnarzttermin", "Der Termin"),
+    ("data base", "the database", "data, and more data"),
+    ("log in", "the login", "a log"),
+    ("02079460857", "020 7946 0857", "020 7946 0011"),
+    ("0207 946 0857", "020 7946 0857", "946"),
+    ("12500", "12.500 Euro", "500 Euro"),
+    ("12,500", "12500", "500"),
+    ("9:30", "at 09:30", "at 18:30"),
+    ("ADR-7", "ADR-007", "ADR-070"),
+    ("v7", "the v7.1 client", "7.1 kg"),
+    ("IT ticket", "a ticket with IT", "it is a ticket, a ticket"),
+    ("US visa", "her U.S. visa", "tell us of the visa"),
+    ("WHO", "for the WHO", "who, who"),
+    ("Will phone", "Will has a phone", "the phone will ring"),
+    ("Où est le passeport ?", "Passeport : tiroir", "Je ne sais pas où est le chat"),
+    ("el pasaporte", "Pasaporte: cajón", "El perro de la casa, el gato"),
+    ("did the dog die", "The dog died", "The dog ran"),
+    ("München", "M&uuml;nchen", "Munter"),
+    ("CO2", "CO<sub>2</sub>", "CO"),
+    ("unbelievable", "**un**believable", "bell"),
+    ("max_retries", "max\\_retries", "max retries"),
+    ("dentist", "Our dentist is now Dr Brandt, on Quay Road.", "~~Closed. The dentist is Aalto.~~"),
+    ("#recipe", note("Simmer.", tags="[recipe]"), "a recipe for trouble, that recipe"),
+    ("Bobby", note("Accountant.", aliases="[Bobby]"), "Sent Bobby the receipts. Bobby said so."),
     ("14th of March 2026", "2026-03-14: lease", "2026-04-14 in March"),
 ]
 
@@ -90,6 +132,9 @@ def test_the_note_that_is_meant_comes_first(shared, query, meant, look_alike):
     ("query", "text"),
     [
         ("rent", "parents, current"),
+        ("rent", "Her parents live in a different city."),
+        ("parent", "It is transparent."),
+        ("cart", "card"),
         ("cat", "education, category"),
         ("horse", "house"),
         ("passport", "password"),
@@ -107,6 +152,18 @@ def test_a_true_miss_stays_a_miss(shared, query, text):
     memory.write({"y.md": text, "z.md": ""})
     report = server.search(query)
     assert (report["results"], report["warnings"], report["unknown_words"]) == ([], [], query.split()[-1:])
+
+
+def test_foreign_stop_words_make_no_match(memory):
+    memory.write({"a.md": "Der Müll ist dienstags dran.", "b.md": "Das Fahrrad ist im Keller."})
+    report = memory.search("Wo ist der Reisepass?")
+    assert (report["match"], report["unknown_words"]) == ("none", ["Reisepass"])
+    assert memory.search("Wo ist das Fahrrad?")["match"] == "strong"
+
+
+def test_another_spelling_is_the_same_word_but_a_near_one_is_a_guess(memory):
+    memory.write({"a.md": "Her colour is teal. Les journaux."})
+    assert [memory.search(query)["match"] for query in ("color", "journal")] == ["strong", "weak"]
 
 
 def test_a_correction_is_reported_and_a_known_word_is_never_corrected(memory):
