@@ -3,13 +3,14 @@ PYTHON ?= python3
 ENVS := .cache/python-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 NODE_BIN := $(CURDIR)/.cache/node/node_modules/.bin
 MODEL := $(CURDIR)/.cache/test-model.gguf
+WINDOWS := $(CURDIR)/.cache/windows
 FUZZ_SECONDS ?= 600
 export HYPOTHESIS_STORAGE_DIRECTORY := .cache/hypothesis
 
-.PHONY: test lint test-integration bench fuzz dist clean
+.PHONY: test lint test-integration test-windows bench fuzz dist clean
 
 test: $(ENVS)/test/ready
-	$(ENVS)/test/bin/python -m pytest tests --ignore tests/integration $(ARGS)
+	$(ENVS)/test/bin/python -m pytest tests --ignore tests/integration --ignore tests/windows $(ARGS)
 
 lint: $(ENVS)/lint/ready
 	$(ENVS)/lint/bin/ruff check .
@@ -19,6 +20,13 @@ lint: $(ENVS)/lint/ready
 
 test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL)
 	PATH="$(NODE_BIN):$$PATH" TEST_MODEL="$(MODEL)" $(ENVS)/integration/bin/python -m pytest tests/integration $(ARGS)
+
+# Through pipes, since Windows programs cannot use every kind of stream that make may have.
+test-windows: SHELL := bash
+test-windows: $(WINDOWS)/ready
+	set -o pipefail; : | WINEPREFIX="$(WINDOWS)/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 \
+	  WINEPATH="Z:$(WINDOWS)/python/Library/bin;Z:$(WINDOWS)/git/bin;Z:$(WINDOWS)/node" \
+	  wine "$(WINDOWS)/python/python.exe" -m pytest tests --ignore tests/integration $(ARGS) 2>&1 | cat
 
 bench: $(ENVS)/test/ready
 	PATH="$$PATH:$(NODE_BIN)" PYTHONPATH=.:tests $(ENVS)/test/bin/python tests/bench/speed.py $(ARGS)
@@ -42,6 +50,10 @@ $(ENVS)/integration/ready: tests/integration/requirements.txt tests/requirements
 $(ENVS)/%/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(addprefix -r ,$^)
+	touch $@
+
+$(WINDOWS)/ready: tests/windows/set_up.sh tests/requirements.txt
+	$< $(@D)
 	touch $@
 
 .cache/node/ready: tests/integration/package.json

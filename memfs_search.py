@@ -11,7 +11,7 @@ The files are the truth. The index is a cache that every search first checks aga
 Each part uses only those above it.
 
      1 Limits and records      the bounds that users meet, the weights, and what flows between the parts
-     2 Paths                   whose memory, where its cache goes, and private files
+     2 Paths                   what differs on Windows; whose memory, and where its cache goes
      3 Notes                   frontmatter, dates, and markdown as blocks, pages and sentences
      4 Analysis                text to words and tokens, the same for notes and queries
      5 Index                   all the SQL, and keeping it in step with the files
@@ -31,16 +31,12 @@ A script is compiled on every run, so modules that a plain search does not need 
 
 from __future__ import annotations
 
-import gc
-
-if __name__ == "__main__":
-    gc.set_threshold(100_000)  # Importing and searching make many objects and almost no cycles.
-
 import argparse
-import fcntl
+import gc
 import json
 import math
 import os
+import posixpath
 import re
 import signal
 import sqlite3
@@ -53,18 +49,22 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from errno import EINVAL, EPIPE
 from functools import lru_cache, partial
 from heapq import heappop, heappush
 from itertools import accumulate, chain, cycle, filterfalse, groupby, islice, takewhile
 from operator import attrgetter
 from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, realpath
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, Union
+from stat import S_ISDIR, S_ISREG
+from typing import IO, TYPE_CHECKING, Any, AnyStr, NamedTuple, NoReturn, TypeVar, Union
 
 if TYPE_CHECKING:
     from subprocess import Popen
     from threading import Thread
 
     Child = Popen[bytes]
+
+gc.set_threshold(100_000)  # Searching makes many objects and almost no cycles.
 
 # ==== 1. Limits and records ===========================================================================================
 
@@ -468,6 +468,98 @@ def caseless(text: str) -> str:
 
 # ==== 2. Paths ========================================================================================================
 
+# ---- What differs by system ----
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from types import SimpleNamespace
+
+    CACHE_HOME = ("LOCALAPPDATA", "AppData/Local")
+    ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+    SAFE_OPEN = os.O_BINARY
+    HAS_QMD = False
+    KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
+
+    def open_shared(path: Any, flags: int, access: int = 0x80000000) -> int:
+        """Unlike Python's own way, this keeps nobody from deleting the file. It follows no link."""
+        share_all, existing, itself = 7, 3, 0x02200000
+        handle = KERNEL.CreateFileW(os.fsdecode(path), access, share_all, None, existing, itself, None)
+        if handle == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY)
+
+    def fstat(descriptor: int) -> Any:
+        """Python gives the time of creation as st_ctime here, so ask for that of the last change."""
+        times = (ctypes.c_int64 * 5)()  # in tenths of a microsecond since 1601
+        KERNEL.GetFileInformationByHandleEx(msvcrt.get_osfhandle(descriptor), 0, times, 40)
+        mode, inode, *_, size = os.fstat(descriptor)[:7]
+        modified, changed = (time * 100 - 11_644_473_600 * 10**9 for time in times[2:4])
+        return SimpleNamespace(st_mode=mode, st_size=size, st_mtime_ns=modified, st_ctime_ns=changed, st_ino=inode)
+
+    def lstat(path: bytes) -> Any:
+        if not S_ISREG((info := os.lstat(path)).st_mode):
+            return info
+        with open(open_shared(path, 0, access=0), "rb", buffering=0) as file:
+            return fstat(file.fileno())
+
+    def try_lock(descriptor: int) -> None:
+        os.lseek(
+            descriptor, 2**30, os.SEEK_SET
+        )  # A lock here bars reading too, but SQLite stores nothing at this byte.
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+    def kill(child: Child) -> None:
+        child.kill()
+
+    def is_dead(pid: int) -> bool:
+        return False  # Python's only way to ask would end the process.
+
+    def is_sudo_in(folder: str) -> bool:
+        return False
+
+else:
+    import fcntl
+    from os import fstat, lstat
+
+    CACHE_HOME = ("XDG_CACHE_HOME", ".cache")
+    ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    SAFE_OPEN = os.O_NOFOLLOW | os.O_NONBLOCK  # in case a link or a FIFO has just taken the file's place
+    HAS_QMD = True
+
+    def open_shared(path: Any, flags: int) -> int:
+        return os.open(path, flags | SAFE_OPEN)
+
+    def try_lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def kill(child: Child) -> None:
+        """With its process group, since QMD's launcher has a child of its own."""
+        with suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+    def is_dead(pid: int) -> bool:
+        try:
+            os.kill(pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
+
+    def is_sudo_in(folder: str) -> bool:
+        return os.geteuid() == 0 != os.stat(folder).st_uid
+
+
+def is_link(path: AnyStr) -> bool:
+    """A symlink or, on Windows, a junction."""
+    with suppress(OSError, ValueError):
+        return bool(os.readlink(path))
+    return False
+
+
+def slashed(path: str) -> str:
+    return path.replace(os.sep, "/")
+
+
 # ---- Finding the memory ----
 
 
@@ -546,6 +638,14 @@ def memory_by_id_or_name(env: Env, agent: str) -> Memory:
     return memory_by_id(env, agent, "--agent", f" Agents here: {list_agents(folders) or 'none'}.")
 
 
+def parents_memory(env: Env, agent: str | None) -> Memory | None:
+    """A subagent that has no memory of its own may search its parent's."""
+    parent = env.get("LETTA_PARENT_AGENT_ID", "").strip()
+    if env.get("LETTA_CODE_AGENT_ROLE") == "subagent" and parent and agent not in agent_folders(env):
+        return memory_by_id(env, parent, "LETTA_PARENT_AGENT_ID")
+    return None
+
+
 def inherited_memory(env: Env) -> Memory:
     """What the environment names, else the machine's only agent. Never a guess."""
     folder_variable = next(filter(env.get, ("MEMORY_DIR", "LETTA_MEMORY_DIR")), "")
@@ -559,6 +659,8 @@ def inherited_memory(env: Env) -> Memory:
                 raise
             text = f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead."
             warnings = (Notice("memory", text),)
+    if memory := parents_memory(env, env.get(agent_variable)):
+        return memory._replace(warnings=warnings)
     if agent_variable:
         return memory_by_id(env, env[agent_variable], agent_variable)._replace(warnings=warnings)
     folders = agent_folders(env)
@@ -570,6 +672,8 @@ def inherited_memory(env: Env) -> Memory:
 
 def host_memory(env: Env, context: Json) -> Memory:
     """The memory of the agent that Letta Code is running. An inherited MEMORY_DIR may be another agent's."""
+    if not context.get("memoryDir") and (memory := parents_memory(env, context.get("agentId"))):
+        return memory
     if context.get("enabled") is False:
         raise NoMemoryError("Memory (MemFS) is off for this agent.", fix="Turn it on, and run without --stateless.")
     if folder := context.get("memoryDir"):
@@ -596,7 +700,7 @@ def is_hidden(path: str) -> bool:
 
 def core_layout(path: str) -> str:
     """The layout in which a note is core: "root", where there is a root MEMORY.md, else "system"."""
-    if not is_note_name(path):
+    if not path.endswith(".md"):
         return ""
     if "/" not in path:
         return "root"
@@ -645,7 +749,7 @@ def cache_dir(root: str, env: Env) -> str:
     if own != shared:  # Letta makes a worktree for every reflection, and would leave its cache behind.
         return ""
     real_root = realpath(root)
-    parent = join(home_path(env, "XDG_CACHE_HOME", ".cache"), "memfs-search")
+    parent = join(home_path(env, *CACHE_HOME), "memfs-search")
     for store in map(realpath, agent_stores(env)):
         for folder in (dirname(real_root), realpath(dirname(root))):  # The memory folder may be a symlink.
             if is_inside(dirname(folder), store):
@@ -666,7 +770,7 @@ def remove_folder(path: str) -> None:
 def remove_cache_in_git(root: str) -> None:
     """Version 1 kept its copy of the notes where exports and backups carried it out."""
     for name in ("memfs-search", "memfs-search.old"):
-        if os.path.lexists(cache := f"{root}/.git/{name}") and not os.path.islink(dirname(cache)):
+        if os.path.lexists(cache := f"{root}/.git/{name}") and not is_link(dirname(cache)):
             remove_folder(cache)
 
 
@@ -678,7 +782,7 @@ def make_private_dir(path: str) -> None:
     """Refuses under sudo, since the owner could never change or delete what root left there."""
     if not path:
         raise PermissionError("nothing is kept on disk for a linked worktree, or inside the memory")
-    if os.geteuid() == 0 and os.stat(nearest_folder(path)).st_uid != 0:
+    if is_sudo_in(nearest_folder(path)):
         raise PermissionError(f"{nearest_folder(path)} is another user's")
     if not exists(path):
         make_private_dir(dirname(path))
@@ -702,11 +806,11 @@ def write_file(path: str, text: str, mode: int = 0o600) -> None:
 def locked(path: str, wait: float, flags: int = os.O_RDWR | os.O_CREAT) -> Iterator[int]:
     """An open private file that no other process holds. The system frees it if we are killed."""
     deadline = time.monotonic() + wait
-    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    descriptor = os.open(path, flags | SAFE_OPEN, 0o600)
     try:
         while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(BlockingIOError, PermissionError):
+                try_lock(descriptor)
                 break
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"another process holds {path}")
@@ -1292,34 +1396,37 @@ IRREGULAR_FORMS = dict(
 )
 
 
-class Stemmer:
+@lru_cache
+def stemmer() -> sqlite3.Connection:
     """FTS5's Porter stemmer, which can only be reached by indexing words and reading the index."""
+    db = sqlite3.connect(":memory:")
+    try:
+        db.executescript("""
+            CREATE VIRTUAL TABLE words USING fts5(text, content='', columnsize=0, tokenize='porter ascii');
+            CREATE VIRTUAL TABLE stems USING fts5vocab(words, instance)""")
+    except sqlite3.OperationalError as error:
+        db.close()
+        fix = "Use a Python from python.org, Homebrew or your Linux distribution."
+        raise MemfsError("no_fts5", f"This Python's SQLite has no FTS5 ({error}).", fix) from None
+    return db
 
-    def __init__(self) -> None:
-        self.db = sqlite3.connect(":memory:")
-        try:
-            self.db.executescript("""
-                CREATE VIRTUAL TABLE words USING fts5(text, content='', columnsize=0, tokenize='porter ascii');
-                CREATE VIRTUAL TABLE stems USING fts5vocab(words, instance)""")
-        except sqlite3.OperationalError as error:
-            fix = "Use a Python from python.org, Homebrew or your Linux distribution."
-            raise MemfsError("no_fts5", f"This Python's SQLite has no FTS5 ({error}).", fix) from None
 
-    def tokens(self, words: Iterable[str]) -> dict[str, str]:
-        """A word with a stem is written "import~er ", so that it can be found by its stem or as typed."""
-        tokens = {word: word + " " for word in words}
-        english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
-        regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
-        try:
-            self.db.execute("INSERT INTO words (rowid, text) VALUES (1, ?)", [regular])
-            for place, stem in self.db.execute("SELECT offset, term FROM stems").fetchall():
-                if stem in STOP_WORDS:
-                    stem += "e"  # "used" is not "us"
-                word = english[place]
-                tokens[word] = f"{stem}~{word.removeprefix(stem)} "
-        finally:
-            self.db.rollback()
-        return tokens
+def tokens_of(words: Iterable[str]) -> dict[str, str]:
+    """A word with a stem is written "import~er ", so that it can be found by its stem or as typed."""
+    tokens = {word: word + " " for word in words}
+    english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
+    regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
+    db = stemmer()
+    try:
+        db.execute("INSERT INTO words (rowid, text) VALUES (1, ?)", [regular])
+        for place, stem in db.execute("SELECT offset, term FROM stems").fetchall():
+            if stem in STOP_WORDS:
+                stem += "e"  # "used" is not "us"
+            word = english[place]
+            tokens[word] = f"{stem}~{word.removeprefix(stem)} "
+    finally:
+        db.rollback()
+    return tokens
 
 
 def stem_of(token: str) -> str:
@@ -1331,14 +1438,13 @@ class Analyser:
 
     BREAK, ASIDE = "\0\1"  # between sentences, and around a chunk's extras; no token holds either
 
-    def __init__(self, stemmer: Stemmer) -> None:
-        self.stemmer = stemmer
+    def __init__(self) -> None:
         self.words: dict[str, str] = {}
         self.chunks = {self.BREAK: (self.BREAK + self.ASIDE) * 2}
 
     def learn(self, chunks: set[str]) -> None:
         splits = list(map(split_chunk, chunks))
-        self.words |= self.stemmer.tokens(set(chain(*chain(*splits))).difference(self.words))
+        self.words |= tokens_of(set(chain(*chain(*splits))).difference(self.words))
         token = self.words.__getitem__
         for chunk, (words, extras) in zip(chunks, splits):
             self.chunks[chunk] = "".join(map(token, words))
@@ -1414,6 +1520,9 @@ def analyse_pages(drafts: Sequence[Draft], analyser: Analyser) -> Iterator[Page]
 # ---- Reading files ----
 
 
+DOT = ord(".")
+
+
 class Folder(NamedTuple):
     path: bytes  # empty, or ending in a slash
     stamps: dict[bytes, Stamp]  # of its regular files, by name
@@ -1423,34 +1532,29 @@ class Folder(NamedTuple):
 def link_problem(root: bytes, path: bytes, assets: bool) -> str:
     """Why a symlink is worth a warning. None is followed, but most that stay inside lose nothing by that."""
     link = join(root, path)
-    if not (assets or is_note_name(decode(path)) or isdir(link) or os.path.islink(realpath(link))):
+    if not (assets or is_note_name(decode(path)) or isdir(link) or is_link(realpath(link))):
         return ""
     if not exists(link):
         return "a broken symlink"
-    target = decode(os.path.relpath(realpath(link), realpath(root)))
-    if target.partition("/")[0] == "..":
+    if not is_inside(decode(realpath(link)), decode(realpath(root))):
         return "a symlink that leads out of the memory"
+    target = slashed(decode(os.path.relpath(realpath(link), realpath(root))))
     if target == "." or decode(path).startswith(target + "/"):
         return "a symlink loop"
     is_searched = not is_hidden(target) and (isdir(link) or assets or is_note_name(target))
     return "" if is_searched else "a symlink to a file that is not memory"
 
 
-def list_folder(path: bytes) -> tuple[dict[bytes, Stamp], list[os.DirEntry[bytes]]]:
-    """The stamps of the regular files, and the other entries. On a large memory this loop is most of a search."""
+def list_folder(path: bytes) -> dict[bytes, Stamp]:
+    """On a large memory this is most of a search, and a loop written in Python would add a tenth to it."""
+    names = [name for name in os.listdir(path) if name[0] != DOT and name != b"node_modules"]
+    with suppress(FileNotFoundError):
+        return dict(zip(names, map(stamp_of, map(lstat, map(path.__add__, names)))))
     stamps = {}
-    others = []
-    for entry in list(os.scandir(path)):
-        if entry.name.startswith(b"."):
-            continue
-        if not entry.is_file(follow_symlinks=False):
-            others.append(entry)
-            continue
-        try:
-            stamps[entry.name] = stamp_of(entry.stat(follow_symlinks=False))
-        except FileNotFoundError:
-            continue
-    return stamps, others
+    for name in names:
+        with suppress(FileNotFoundError):  # deleted since it was listed
+            stamps[name] = stamp_of(lstat(path + name))
+    return stamps
 
 
 def walk(root: bytes, assets: bool) -> Iterator[Folder]:
@@ -1458,7 +1562,7 @@ def walk(root: bytes, assets: bool) -> Iterator[Folder]:
     while pending:
         folder = pending.pop()
         try:
-            stamps, others = list_folder(root + b"/" + folder)
+            stamps = list_folder(root + b"/" + folder)
         except OSError as error:
             if not folder:
                 cause = f"Cannot read the memory folder {decode(root)}: {error.strerror}."
@@ -1467,13 +1571,12 @@ def walk(root: bytes, assets: bool) -> Iterator[Folder]:
                 yield Folder(folder, {}, [Problem(decode(folder), f"an unreadable folder: {error.strerror}")])
             continue
         problems = []
-        for entry in others:
-            path = folder + entry.name
-            if entry.name == b"node_modules":
-                continue
-            if entry.is_symlink():
+        for name in [name for name, stamp in stamps.items() if not S_ISREG(stamp[0])]:
+            path = folder + name
+            mode, *_ = stamps.pop(name)
+            if is_link(root + b"/" + path):
                 problems.append(Problem(decode(path), link_problem(root, path, assets)))
-            elif entry.is_dir():
+            elif S_ISDIR(mode):
                 pending.append(path + b"/")
             elif assets or is_note_name(decode(path)):
                 problems.append(Problem(decode(path), "not a regular file"))
@@ -1481,8 +1584,8 @@ def walk(root: bytes, assets: bool) -> Iterator[Folder]:
 
 
 def read_note(path: bytes) -> bytes | None:
-    """None if it is too large. The flags hold even if a link or a FIFO has just taken the file's place."""
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+    """None if it is too large."""
+    with open(path, "rb", opener=open_shared) as file:
         size = os.fstat(file.fileno()).st_size
         return file.read(size) if size <= MAX_FILE_BYTES else None
 
@@ -1531,7 +1634,9 @@ SCHEMA = """
     CREATE VIEW layout AS SELECT
         CASE WHEN EXISTS (SELECT 1 FROM notes WHERE path = CAST('MEMORY.md' AS BLOB)) THEN 'root' ELSE 'system' END;
     CREATE VIEW entries AS
-        SELECT id, path, core_layout = (SELECT * FROM layout) AS core,
+        SELECT id, path, core_layout = (SELECT * FROM layout)
+            -- The prompt is built from what is committed.
+            AND (path IN (SELECT path FROM commits) OR NOT EXISTS (SELECT 1 FROM commits)) AS core,
             updated, day, description, title, conflict, fields
         FROM notes WHERE NOT skipped;
     CREATE TABLE pages (id INTEGER PRIMARY KEY, note, number, is_last, first_line, digest);
@@ -1577,8 +1682,7 @@ def entry_from(row: Sequence[Any]) -> Entry:
 class Tables:
     """Notes and their pages in one SQLite database, for searching."""
 
-    def __init__(self, stemmer: Stemmer, uri: str = ":memory:", fresh: bool = True) -> None:
-        self.stemmer = stemmer
+    def __init__(self, uri: str = ":memory:", fresh: bool = True) -> None:
         self.db = sqlite3.connect(uri, uri=True)
         # The seal stands in for SQLite's journal, and for its check before each statement that nobody else has written.
         self.db.executescript(
@@ -1675,7 +1779,7 @@ class Tables:
         sql = "SELECT folder, id FROM notes WHERE name = ? AND NOT skipped ORDER BY path"
         named: dict[bytes, int] = dict(self.rows(sql, link_name(target)))
         for path in (f"{dirname(source)}/{target}", target):
-            if note_id := named.get(folder_of(os.path.normpath(path).lstrip("/"))):
+            if note_id := named.get(folder_of(posixpath.normpath(path).lstrip("/"))):
                 return note_id
         return min(named.values()) if len(named) == 1 and "/" not in target else None
 
@@ -1691,7 +1795,7 @@ class Writer:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.run = tables.rows
-        self.analyser = Analyser(tables.stemmer)
+        self.analyser = Analyser()
         self.saved_words = 0
         self.waiting: dict[int, Draft] = {}  # by page id
         self.waiting_chars = 0
@@ -1727,7 +1831,7 @@ class Writer:
         self.waiting_chars = 0
         if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
             self.save_spellings()
-            self.analyser = Analyser(self.tables.stemmer)
+            self.analyser = Analyser()
             self.saved_words = 0
 
     def save_spellings(self) -> None:
@@ -1891,13 +1995,13 @@ class Index:
     """A mirror of one memory folder, kept on disk where that can be.
 
     After each write the database file's own stamp is noted beside it, as a seal. A file that does not match its seal
-    was cut short, overwritten, restored, half written or made by another version, and is rebuilt without being read.
+    was cut short, overwritten, restored, half written or made by another version of this script or of Unicode,
+    and is rebuilt without being read.
     """
 
-    def __init__(self, source: Source, cache: str, stemmer: Stemmer) -> None:
+    def __init__(self, source: Source, cache: str) -> None:
         self.source = source
         self.cache = cache
-        self.stemmer = stemmer
         # Assets have an index of their own, so that they neither slow nor sway a plain search.
         self.file = join(cache, "assets.sqlite" if source.assets else "notes.sqlite")
         self.mirror: Mirror | None = None
@@ -1941,7 +2045,7 @@ class Index:
                 raise
 
     def seal_of(self, descriptor: int) -> str:
-        return f"{INDEX_FORMAT} {VERSION} {stamp_of(os.fstat(descriptor))}"
+        return f"{INDEX_FORMAT} {VERSION} {unicodedata.unidata_version} {stamp_of(fstat(descriptor))}"
 
     def open(self, descriptor: int) -> Mirror:
         seal = read_file(self.file + ".seal")
@@ -1955,7 +2059,7 @@ class Index:
             os.chmod(self.file, 0o600)
             os.chmod(self.cache, 0o700)
         # We hold the lock ourselves, and on macOS SQLite's would collide with it.
-        tables = Tables(self.stemmer, f"{file_uri(self.file)}?nolock=1&mode=rw", fresh=not is_sound)
+        tables = Tables(f"{file_uri(self.file)}?nolock=1&mode=rw", fresh=not is_sound)
         if not os.path.samestat(os.stat(self.file), os.fstat(descriptor)):
             raise OSError("the index was replaced while it was being opened")
         self.seal = seal if is_sound else ""
@@ -1964,7 +2068,7 @@ class Index:
 
     def copy_to_memory(self) -> Tables:
         """An index that can be read but not written, as in a sandbox, still saves reading every file."""
-        tables = Tables(self.stemmer)
+        tables = Tables()
         with suppress(OSError, sqlite3.DatabaseError), locked(self.file, 1, os.O_RDONLY) as descriptor:
             if self.cache and read_file(self.file + ".seal").startswith(self.seal_of(descriptor)):
                 with closing(sqlite3.connect(f"{file_uri(self.file)}?immutable=1", uri=True)) as stored:
@@ -2185,7 +2289,7 @@ class Lexicon:
 
     def learn(self, words: Iterable[str]) -> None:
         if new := set(words).difference(self.tokens):
-            self.tokens |= self.tables.stemmer.tokens(new)
+            self.tokens |= tokens_of(new)
 
     def needle(self, words: Sequence[str], as_typed: bool = False) -> str:
         """A phrase as it stands in a page's tokens. Unless `as_typed`, its last word may have any ending."""
@@ -2803,12 +2907,6 @@ def timed_out(command: Command) -> MemfsError:
     return MemfsError("timeout", f"{basename(command.argv[0])} timed out after {CHILD_SECONDS} seconds.", "Try again.")
 
 
-def kill(child: Child) -> None:
-    """With its process group, since QMD's launcher has a child of its own."""
-    with suppress(OSError):
-        os.killpg(child.pid, signal.SIGKILL)
-
-
 @contextmanager
 def time_limit(child: Child, command: Command) -> Iterator[None]:
     """For reading from a program as it runs."""
@@ -2846,7 +2944,6 @@ class Children:
         self.running.add(child)
         if self.cancelled:
             self.stop(child)
-            raise MemfsError("cancelled", "The call was cancelled.", "Try again.")
         return child
 
     def run(self, command: Command, stdin: bytes = b"", busy: Callable[[], bool] = bool) -> Finished:
@@ -2878,6 +2975,8 @@ class Children:
         self.running.discard(child)
         with suppress(OSError), child:  # Leaving closes its pipes and waits for it.
             pass
+        if self.cancelled:
+            raise MemfsError("cancelled", "The call was cancelled.", "Try again.")
 
     def cancel(self) -> None:
         """Safe from any thread: whoever waits for a child sees it end."""
@@ -2912,10 +3011,19 @@ QMD_MAX_ORPHANS = 30  # QMD looks at the 60 nearest vectors, live or not, for it
 Say = Callable[[str], None]
 
 
-def find_qmd(env: Env) -> str | None:
+def find_qmd(env: Env, children: Children) -> tuple[str, str]:
+    """The program, if there is one, and the PATH to run it with. A desktop app lacks a login shell's PATH."""
     import shutil
 
-    return shutil.which("qmd", path=env.get("PATH"))
+    path = env.get("PATH", "")
+    for shell in ("", env.get("SHELL"), "/bin/sh") if HAS_QMD else ():
+        if shell:
+            with suppress(MemfsError):
+                login = children.run(Command([shell, "-lc", 'echo "\nPATH=$PATH"'], env, "/"))
+                path = decode(login.output).rpartition("\nPATH=")[2].partition("\n")[0]
+        if program := shutil.which("qmd", path=path):
+            return abspath(program), path
+    return "", ""
 
 
 def chosen_model(env: Env) -> str:
@@ -2955,20 +3063,25 @@ class QmdStore:
         self.root = root
         self.env = env
         self.children = children
+        self.found = ("", "")
         self.folder = cache and join(cache, "qmd")
         self.documents = cache and join(self.folder, "passages")
         self.database = cache and join(self.folder, "index.sqlite")
 
     def program(self) -> str:
-        if program := find_qmd(self.env):
-            return abspath(program)
-        raise MemfsError("no_qmd", "QMD is not on PATH.", "Run: npm install -g @tobilu/qmd")
+        if not exists(self.found[0]):
+            self.found = find_qmd(self.env, self.children)
+        if program := self.found[0]:
+            return program
+        if HAS_QMD:
+            raise MemfsError("no_qmd", "QMD is not on PATH.", "Run: npm install -g @tobilu/qmd")
+        raise MemfsError("no_qmd", "Semantic search does not run on Windows.", "Use other wordings in also, or WSL.")
 
     def command(self, *arguments: str) -> Command:
         # Its native modules need the Node that installed it, which lies beside it. Under CI it refuses vector queries.
         program = self.program()
         env = {name: value for name, value in self.env.items() if name not in ("CI", "BUN_INSTALL")}
-        path = dirname(program) + os.pathsep + env.get("PATH", "")
+        path = dirname(program) + os.pathsep + self.found[1]
         env.update(PATH=path, QMD_CONFIG_DIR=self.folder, INDEX_PATH=self.database, NO_COLOR="1")
         return Command([program, *arguments, "--index", "index"], env, self.folder)
 
@@ -3285,7 +3398,8 @@ class Qmd:
 
     def close(self) -> None:
         if self.server:
-            self.store.children.stop(self.server.child)
+            with suppress(MemfsError):
+                self.store.children.stop(self.server.child)
         self.server = None
 
 
@@ -3299,7 +3413,7 @@ GIT = """git -c core.fsmonitor=false -c core.quotePath=false -c core.splitIndex=
     -c diff.algorithm=histogram -c merge.renames=true -c merge.renameLimit=7000 -c merge.directoryRenames=false
     -c merge.renormalize=false -c merge.default=text -c i18n.logOutputEncoding=UTF-8 -c gc.auto=0
     -c maintenance.auto=false""".split()
-DROPPED_GIT_VARIABLE = "GIT_(?!AUTHOR_|COMMITTER_|EXEC_PATH|CONFIG_GLOBAL|CONFIG_NOSYSTEM)"
+DROPPED_GIT_VARIABLE = "GIT_(?!AUTHOR_|COMMITTER_|EXEC_PATH|CONFIG_)"  # Containers give safe.directory by the last.
 
 
 def git_failure(command: str, finished: Finished) -> MemfsError:
@@ -3597,7 +3711,7 @@ def scratch_git(git: Git, keep_objects: bool = False) -> Iterator[Git]:
             shutil.copy2(join(own, "index"), folder)
         if not keep_objects:
             os.mkdir(join(folder, "info"))
-            write_file(join(folder, "info", "alternates"), join(shared, "objects"))
+            write_file(join(folder, "info", "alternates"), slashed(join(shared, "objects")))
             env["GIT_OBJECT_DIRECTORY"] = folder
         yield git._replace(env=env)
 
@@ -3728,7 +3842,6 @@ def sync_diff(git: Git, cache: str) -> SyncDiff:
 UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 PENDING_MERGE = "memfs-search-merge"  # in the git folder while the work tree moves: the old commit and the new
 FAST_FORWARD = "merge --ff-only --quiet --no-squash --no-autostash --no-overwrite-ignore --no-verify-signatures".split()
-ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Choices = dict[str, str]  # "file" or "block", by label
 
 
@@ -3747,10 +3860,8 @@ def half_merged(commit: str, cause: str) -> MemfsError:
 
 
 def has_dead_owner(lock: str) -> bool:
-    try:
-        os.kill(json.loads(read_file(lock))["pid"], 0)
-    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
-        return isinstance(error, ProcessLookupError)
+    with suppress(ValueError, LookupError, TypeError, OverflowError):
+        return is_dead(json.loads(read_file(lock))["pid"])
     return False
 
 
@@ -3902,8 +4013,8 @@ def path_test(patterns: Sequence[str], root: str) -> Test:
     import fnmatch
 
     globs = []
-    for given in patterns:
-        pattern = caseless(os.path.normpath((given + "/").removeprefix(root + "/")).strip("/"))
+    for given in map(slashed, patterns):
+        pattern = caseless(posixpath.normpath((given + "/").removeprefix(slashed(root) + "/")).strip("/"))
         if pattern == ".":
             return bool
         literal = re.sub(r"([*?\[])", r"[\1]", pattern)  # A name may hold glob characters.
@@ -4102,7 +4213,7 @@ def notes_holding(literal: str, scope: Scope) -> Iterator[tuple[Entry, int, str]
     """The index narrows the search by what is sure to be in it: the longest ASCII piece, and plain inner chunks."""
     piece = max(re.findall("[ -~]*", literal), key=len)
     inner = [chunk for chunk in literal.split(" ")[1:-1] if re.fullmatch(r"(?a)[\w.,()/-]{1,40}", chunk)]
-    tokens = scope.tables.stemmer.tokens(words_of(" ".join(inner)))
+    tokens = tokens_of(words_of(" ".join(inner)))
     for note, first_line, text in scope.tables.texts_with(piece, [" " + stem_of(token) for token in tokens.values()]):
         if scope.admits(note.id) and literal in caseless(text):
             yield note, first_line, text
@@ -4207,15 +4318,14 @@ NO_FILES_LEFT = Notice("no_files", "The filters leave no files to search.")
 class Workspace:
     """All that is kept between calls for one memory."""
 
-    def __init__(self, root: str, cache: str, env: Env, stemmer: Stemmer, progress: Callable[[], None]) -> None:
+    def __init__(self, root: str, cache: str, env: Env, progress: Callable[[], None]) -> None:
         self.root = root
         self.cache = cache
         self.env = env
         self.found_by = ""
         self.children = Children()
         self.notes, self.with_assets = (
-            Index(Source(root, assets, lambda: last_commits(self.git()), progress), cache, stemmer)
-            for assets in (False, True)
+            Index(Source(root, assets, lambda: last_commits(self.git()), progress), cache) for assets in (False, True)
         )
         self.qmd = Qmd(QmdStore(root, cache, env, self.children))
 
@@ -4386,7 +4496,7 @@ def history(space: Workspace, request: Request) -> Reply:
     commits = read_commits(git)
     patches, notices = read_patches(git, request.assets) if request.query else ([], ())
     notices += shallow_notices(git.root)
-    writer = Writer(Tables(space.notes.stemmer))
+    writer = Writer(Tables())
     with closing(writer.tables.db), git.children.stream(git.command("cat-file", "--batch-command")) as reader:
         past = Past(reader, request, space.root)
         if not request.query:
@@ -4409,7 +4519,7 @@ def history(space: Workspace, request: Request) -> Reply:
 
 
 def qmd_presence(env: Env) -> str:
-    return "available" if find_qmd(env) else "not found"
+    return "available" if find_qmd(env, Children())[0] else "not found"
 
 
 def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
@@ -4457,9 +4567,13 @@ def status(space: Workspace, request: Request) -> Reply:
 
 
 def reindex(space: Workspace) -> Done:
+    for index in (space.notes, space.with_assets) if space.cache else ():
+        with suppress(OSError), locked(index.file, LOCK_WAIT_SECONDS, os.O_RDWR) as descriptor:
+            os.ftruncate(descriptor, 0)  # Windows cannot delete a file that a server has open.
     remove_folder(space.cache)
     left = filter(exists, (space.cache, join(space.root, ".git", "memfs-search")))
-    warnings = tuple(Notice("cache", f"Could not delete all of {cache}. Check whose it is.") for cache in left)
+    locked_out = (cache for cache in left if not os.access(cache, os.W_OK))
+    warnings = tuple(Notice("cache", f"Could not delete {cache}. Check whose it is.") for cache in locked_out)
     count = space.notes.use(lambda mirror: mirror.tables.note_count())
     return Done(f"Indexed {counted(count, 'file')} in {space.root}.", markdown_files=count, warnings=warnings)
 
@@ -4683,11 +4797,10 @@ class Session:
         self.spaces: dict[str, Workspace] = {}  # the one in use comes last
 
     def workspace(self, memory: Memory) -> Workspace:
+        stemmer()  # which fails clearly without FTS5
         root = memory.root
         remove_cache_in_git(root)
-        space = self.spaces.pop(root, None) or Workspace(
-            root, cache_dir(root, self.env), self.env, Stemmer(), self.progress
-        )
+        space = self.spaces.pop(root, None) or Workspace(root, cache_dir(root, self.env), self.env, self.progress)
         if len(self.spaces) >= MAX_OPEN_MEMORIES:
             self.spaces.pop(next(iter(self.spaces))).close()
         self.spaces[root] = space
@@ -4712,6 +4825,10 @@ class Session:
         self.cancelled = True
         for space in list(self.spaces.values())[0 if everything else -1 :]:
             space.children.cancel()
+
+    def close(self) -> None:
+        for space in self.spaces.values():
+            space.close()
 
 
 def warned(report: Any, warnings: Notices) -> Any:
@@ -4741,11 +4858,11 @@ def plain(value: Any) -> Any:
     return list(map(plain, value)) if isinstance(value, (list, tuple)) else value
 
 
-def to_json(report: Report, ascii_only: bool = False) -> str:
+def to_json(report: Report) -> str:
     fields = {"ok": True, **plain(report)}
     if isinstance(report, SearchReport) and report.action == "history" and not report.query:
         fields["commits"] = fields.pop("results")
-    text = json.dumps(fields, ensure_ascii=ascii_only)
+    text = json.dumps(fields, ensure_ascii=False)
     return text if text.isprintable() else re.sub(UNSAFE, lambda char: f"\\u{ord(char[0]):04x}", text)
 
 
@@ -4910,7 +5027,7 @@ def fit(reply: Reply, max_chars: int, render: Callable[[Report], str]) -> tuple[
 # ---- MCP ----
 
 NEW_PROTOCOL = "2026-07-28"
-OLD_PROTOCOLS = ("2025-11-25", "2025-06-18", "2024-11-05")  # Not 2025-03-26, which would oblige us to take batches.
+OLD_PROTOCOLS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 META = "io.modelcontextprotocol/"
 PARSE_ERROR = -32700
 BAD_REQUEST = -32600
@@ -4923,7 +5040,7 @@ LAST_CALL_SECONDS = 1.5  # Clients wait two seconds for us to exit.
 class RpcError(Exception):
     def __init__(self, code: int, message: str, **details: object) -> None:
         super().__init__(message)
-        self.reply: Json = {"error": {"code": code, "message": message, **details}}
+        self.reply: Json = {"jsonrpc": "2.0", "error": {"code": code, "message": message, **details}}
 
 
 def tool_result(session: Session, get_arguments: Callable[[], Any], find: Finder, ceiling: float = math.inf) -> Json:
@@ -4950,14 +5067,8 @@ def read_lines(stream: IO[bytes]) -> Iterator[bytes]:
             line = stream.readline(MAX_REQUEST_BYTES)
 
 
-def read_message(line: bytes) -> Json:
-    try:
-        message = parse_json(line, "The request")
-    except MemfsError as error:
-        raise RpcError(PARSE_ERROR, str(error)) from None
-    if not isinstance(message, dict) or type(message.get("id", 0)) not in (int, str):
-        raise RpcError(BAD_REQUEST, "Send one request object a line, with a string or integer id.")
-    return message
+def is_request(message: object) -> bool:
+    return isinstance(message, dict) and type(message.get("id")) in (int, str)
 
 
 class Server:
@@ -4970,7 +5081,7 @@ class Server:
         self.session = session
         self.find = find
         self.initialized = False
-        self.calls: SimpleQueue[Json | None] = SimpleQueue()
+        self.calls: SimpleQueue[Any] = SimpleQueue()
         self.awaited: set[int | str] = set()
         self.running: int | str | None = None
         self.output_lock = Lock()
@@ -4978,20 +5089,25 @@ class Server:
 
     def serve(self) -> None:
         self.reader.start()
-        while call := self.calls.get():
-            self.session.cancelled = False
-            self.running = call["id"]
-            if self.running in self.awaited:
-                self.respond(call)
+        for call in iter(self.calls.get, None):
+            # A batch, which clients of 2025-03-26 may send, is answered as one.
+            self.send(list(filter(None, map(self.run, call))) if isinstance(call, list) else self.run(call))
+
+    def run(self, message: Any) -> Json | None:
+        self.session.cancelled = False
+        self.running = message["id"] if is_request(message) else None
+        try:
+            return self.respond(message)
+        finally:
             self.running = None
 
     def read(self) -> None:
         try:
             for line in read_lines(sys.stdin.buffer):
                 try:
-                    self.receive(read_message(line))
-                except RpcError as error:
-                    self.send(error.reply)
+                    self.receive(parse_json(line, "The request"))
+                except MemfsError as error:
+                    self.send(RpcError(PARSE_ERROR, str(error)).reply)
         finally:
             self.calls.put(None)
         time.sleep(LAST_CALL_SECONDS)
@@ -4999,28 +5115,42 @@ class Server:
             self.session.cancel(everything=True)
             time.sleep(0.05)
 
-    def receive(self, message: Json) -> None:
-        method = message.get("method")
-        params = message.get("params")
+    def receive(self, message: Any) -> None:
+        if message and isinstance(message, list):
+            self.calls.put(list(filter(self.needs_answer, message)))
+        elif not self.needs_answer(message):
+            return
+        elif is_request(message) and message.get("method") == "tools/call":
+            self.calls.put(message)
+        else:
+            self.send(self.respond(message))
+
+    def needs_answer(self, message: Any) -> bool:
+        """Takes note of a request, or of its cancellation."""
+        if not isinstance(message, dict):
+            return True
         if "id" in message and "result" not in message and "error" not in message:
-            self.awaited.add(message["id"])
-            if method == "tools/call":
-                self.calls.put(message)
-            else:
-                self.respond(message)
-        elif method == "notifications/cancelled" and isinstance(params, dict):
-            cancelled = params.get("requestId")
-            if isinstance(cancelled, (int, str)) and cancelled in self.awaited:
-                self.awaited.discard(cancelled)
+            if is_request(message):
+                self.awaited.add(message["id"])
+            return True
+        if message.get("method") == "notifications/cancelled":
+            with suppress(LookupError, TypeError):
+                cancelled = message["params"]["requestId"]
+                self.awaited.remove(cancelled)
                 if cancelled == self.running:
                     self.session.cancel()
+        return False
 
-    def send(self, reply: Json) -> None:
-        with self.output_lock:
-            sys.stdout.buffer.write(json.dumps({"jsonrpc": "2.0", **reply}).encode() + b"\n")
-            sys.stdout.buffer.flush()
+    def send(self, reply: object) -> None:
+        if reply:
+            with self.output_lock:
+                sys.stdout.buffer.write(json.dumps(reply).encode() + b"\n")
+                sys.stdout.buffer.flush()
 
-    def respond(self, message: Json) -> None:
+    def respond(self, message: Any) -> Json | None:
+        """None if the request has been cancelled."""
+        if not is_request(message):
+            return RpcError(BAD_REQUEST, "Send request objects, each with a string or integer id.").reply
         method = message.get("method")
         params = message.get("params")
         try:
@@ -5028,12 +5158,13 @@ class Server:
                 raise RpcError(BAD_REQUEST, "Not a JSON-RPC 2.0 request.")
             if not isinstance(params, (dict, type(None))):
                 raise RpcError(BAD_PARAMS, "params must be an object.")
-            reply = {"result": self.result(method, params or {})}
+            reply = {"jsonrpc": "2.0", "result": message["id"] in self.awaited and self.result(method, params or {})}
         except RpcError as error:
             reply = error.reply
-        if message["id"] in self.awaited:
-            self.awaited.discard(message["id"])
-            self.send({"id": message["id"], **reply})
+        with suppress(KeyError):
+            self.awaited.remove(message["id"])
+            return reply | {"id": message["id"]}
+        return None
 
     def result(self, method: str, params: Json) -> Json:
         """A new client states its protocol in every request; an old one, once, in `initialize`."""
@@ -5058,8 +5189,8 @@ class Server:
     def old_result(self, method: str, params: Json) -> Json:
         if method == "initialize":
             self.initialized = True
-            asked = params.get("protocolVersion")
-            version = asked if asked in OLD_PROTOCOLS else OLD_PROTOCOLS[0]
+            asked = str(params.get("protocolVersion"))
+            version = next((known for known in OLD_PROTOCOLS if known <= asked), OLD_PROTOCOLS[0])
             return {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": IDENTITY}
         if method.startswith(("tools/", "server/")) and not self.initialized:
             raise RpcError(BAD_PARAMS, "Send initialize first, or a protocol version in _meta.")
@@ -5087,16 +5218,16 @@ class Server:
 
 SCRIPT_NAME = "memfs_search.py"
 BRIDGE_NAME = "memfs_search.mjs"
-BRIDGE_MARK = "// Written by memfs_search.py"
+MARK = "Written by memfs_search.py"
 BRIDGE = """, which holds all the logic. Letta Code loads only JavaScript.
 import { spawn } from "node:child_process";
 import { existsSync } from "node:fs";
-import { dirname } from "node:path";
+import { dirname, isAbsolute } from "node:path";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 
 const CONFIG = __CONFIG__;
-const SCRIPT = CONFIG.script.startsWith("/") ? CONFIG.script : fileURLToPath(new URL(CONFIG.script, import.meta.url));
+const SCRIPT = isAbsolute(CONFIG.script) ? CONFIG.script : fileURLToPath(new URL(CONFIG.script, import.meta.url));
 const failure = (text) => ({ isError: true, content: [{ text: `Error: ${text}` }] });
 
 export default function activate(letta) {
@@ -5115,16 +5246,19 @@ export default function activate(letta) {
     hold();
   };
 
-  function start([python, ...others]) {
-    const started = (child = spawn(python, ["-I", "-S", SCRIPT, "--letta"], { cwd: dirname(SCRIPT) }));
+  function start([python, ...others], earlier) {
+    const options = { cwd: dirname(SCRIPT), windowsHide: true };
+    const started = (child = spawn(python, ["-I", "-S", SCRIPT, "--letta"], options));
     let ready = false, errors = "";
     const ended = (cause) => {
       if (child !== started) return;
       child = null;
-      if (!ready && others.length) return start(others);
+      // A name that is not on PATH says less than a Python that is too old or lacks FTS5.
+      cause = ready || errors ? cause : earlier ?? cause;
+      if (!ready && others.length) return start(others, cause);
       const text = ready
         ? `memfs_search stopped (${cause}). Try again.`
-        : `memfs_search needs Python 3.9 or newer as python3 on PATH (${cause}). Install it, and try again.`;
+        : `memfs_search needs Python 3.9 or newer, with FTS5, as python3 on PATH (${cause}).`;
       // A call may have been sent to a child that was already dying, so each gets a second chance.
       for (const [id, call] of calls) if (!ready || call.tries++) finish(id, failure(text));
       if (calls.size) start(CONFIG.pythons);
@@ -5152,7 +5286,8 @@ export default function activate(letta) {
     if (!child && !existsSync(SCRIPT)) return failure(`${SCRIPT} is missing. Run memfs_search.py --install again.`);
     const cancel = () => {
       send({ method: "notifications/cancelled", params: { requestId: id } });
-      finish(id, failure("The search was cancelled."));
+      const late = ctx.signal.reason?.name === "TimeoutError";
+      finish(id, failure(late ? "No answer in time. Indexing goes on, so try again." : "The search was cancelled."));
     };
     ctx.signal?.addEventListener("abort", cancel);
     return new Promise((resolve) => {
@@ -5173,7 +5308,8 @@ export default function activate(letta) {
     letta.capabilities.commands && letta.commands.register({
       id: "memfs-search", description: "Search this agent's memory", args: "<words> [options]", override: true,
       async run(ctx) {
-        const { content: [{ text }] } = await ask(ctx, { command: ctx.args ?? "" });
+        const signal = AbortSignal.timeout(27000); // Letta gives a command 30 seconds.
+        const { content: [{ text }] } = await ask({ ...ctx, signal }, { command: ctx.args ?? "" });
         return { type: "output", output: text };
       },
     }),
@@ -5190,43 +5326,89 @@ export default function activate(letta) {
 """
 
 
-def bridge_source(script: str, pythons: Sequence[str], owns_script: bool = False) -> str:
+LAUNCHER_NAME = "memfs-search"
+# A shell runs the quoted part, and Python the rest. An import, unlike a script, starts from cached bytecode.
+LAUNCHER = """#!/bin/sh
+# Written by memfs_search.py
+# {python}
+''':'
+{{ read -r _; read -r _; read -r _ python; }} <"$0"
+[ -x "$python" ] || python=python3
+exec "$python" -I -S "$0" "$@"
+'''
+import os, sys
+sys.path.append(os.path.dirname(os.path.realpath(__file__)))
+import memfs_search
+memfs_search.start()
+"""
+
+
+def bridge_source(script: str, python: str = "python3", owns_script: bool = False) -> str:
     """`script` is absolute for a loose mod, which runs from a cached copy, and relative for a package."""
     tool = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": tool_schema()}
+    pythons = list(dict.fromkeys([python, "python3", "python", "py"]))
     config = {"script": script, "ownsScript": owns_script, "pythons": pythons, "maxBytes": MAX_REQUEST_BYTES - 100}
-    return BRIDGE_MARK + BRIDGE.replace("__CONFIG__", json.dumps(config | {"tool": tool}))
+    return f"// {MARK}" + BRIDGE.replace("__CONFIG__", json.dumps(config | {"tool": tool}))
 
 
-def installed_files(env: Env) -> tuple[str, str, list[str]]:
-    """Where the script and the bridge go, and which of them an earlier install wrote."""
-    script = join(letta_dir(env), "mods", SCRIPT_NAME)
-    bridge = join(dirname(script), BRIDGE_NAME)
-    source = read_file(bridge)
-    if not source.startswith(BRIDGE_MARK):
-        return script, bridge, []
-    return script, bridge, [bridge, script] if '"ownsScript": true' in source else [bridge]
+def mod_files(env: Env) -> list[str]:
+    return [join(letta_dir(env), "mods", name) for name in (SCRIPT_NAME, BRIDGE_NAME, LAUNCHER_NAME)]
+
+
+def is_ours(path: str) -> bool:
+    return MARK in read_file(path)[:60]
+
+
+def owns_script(bridge: str) -> bool:
+    """Whether an earlier install copied the script, rather than the user."""
+    return is_ours(bridge) and '"ownsScript": true' in read_file(bridge)
+
+
+def js_mod_advice(env: Env) -> Iterator[str]:
+    """The JS mod logs an error at each load, and a copy of it in a memory takes our place for that agent."""
+    from glob import escape, glob
+
+    package = "npm:@letta-ai/memfs-search"
+    if package in read_file(letta_dir(env), "mods", "packages.json"):
+        yield f"The JS mod is still installed. To remove it, run: letta mods remove {package}"
+    for folder in (letta_dir(env), *agent_folders(env).values()):
+        for copy in glob(join(escape(folder), "mods", "memfs-search.*[jt]s")):
+            yield f"A copy of the JS mod is still installed. To remove it, delete {copy}"
 
 
 def install(env: Env) -> Done:
-    script, bridge, ours = installed_files(env)
-    if os.path.lexists(bridge) and bridge not in ours:
-        raise MemfsError("not_ours", f"{bridge} was not written by this script.", "Move it away, and install again.")
+    import py_compile
+
+    stemmer()  # which refuses a Python without FTS5
+    script, bridge, launcher = files = mod_files(env)
+    for path in (bridge, launcher):
+        if os.path.lexists(path) and not is_ours(path):
+            raise MemfsError("not_ours", f"{path} was not written by this script.", "Move it away, and install again.")
     os.makedirs(dirname(script), exist_ok=True)
-    copies = os.path.islink(script) or not (exists(script) and os.path.samefile(script, __file__))
+    copies = is_link(script) or not (exists(script) and os.path.samefile(script, __file__))
     if copies:
         with open(__file__, "rb") as source:
             write_file(script, decode(source.read()), 0o755)
-    write_file(bridge, bridge_source(script, [sys.executable, "python3"], copies or script in ours), 0o644)
-    return Done(f"Installed {script} and {bridge}. In Letta Code, run /reload.", [script, bridge])
+    py_compile.compile(script)
+    write_file(bridge, bridge_source(script, sys.executable, copies or owns_script(bridge)), 0o644)
+    write_file(launcher, LAUNCHER.format(python=printable(sys.executable)), 0o755)
+    warnings = tuple(Notice("js_mod", advice) for advice in js_mod_advice(env))
+    return Done(f"Installed {', '.join(files)}. In Letta Code, run /reload.", files, warnings=warnings)
 
 
 def uninstall(env: Env) -> Done:
-    ours = list(filter(os.path.lexists, installed_files(env)[2]))
+    from glob import escape, glob
+
+    script, bridge, launcher = mod_files(env)
+    bytecode = join(dirname(script), "__pycache__")
+    ours = [*filter(is_ours, (bridge, launcher)), *glob(join(escape(bytecode), "memfs_search.*.pyc"))]
+    if owns_script(bridge) and os.path.lexists(script):
+        ours.append(script)
     for path in ours:
         os.remove(path)
-    return Done(
-        f"Removed {' and '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed.", ours
-    )
+    with suppress(OSError):
+        os.rmdir(bytecode)
+    return Done(f"Removed {', '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed.", ours)
 
 
 # ---- The terminal ----
@@ -5257,10 +5439,9 @@ class IndexProgress:
 
 def highlighter(text: str) -> Callable[[str], str]:
     """Colours the words that share a stem with one in `text`, or start with it."""
-    stemmer = Stemmer()
 
     def stems(words: Iterable[str]) -> set[str]:
-        return set(map(stem_of, stemmer.tokens(words).values()))
+        return set(map(stem_of, tokens_of(words).values()))
 
     words = [word for keyword in find_keywords(text) for phrase, _ in keyword.phrases for word in phrase]
     asked = stems(words)
@@ -5277,22 +5458,20 @@ def terminal_style(report: Report) -> Style:
     """Paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
     if not (sys.stdout.isatty() and isinstance(report, SearchReport)):
         return Style()
-    folder = min(report.memory_dir, os.path.relpath(report.memory_dir), key=len)
-    folder = "" if folder == "." else folder
+    folder = report.memory_dir
+    with suppress(ValueError):  # on another drive
+        folder = min(folder, os.path.relpath(folder), key=len)
+    folder = slashed(join(folder, "")).removeprefix("./")
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return Style(partial(join, folder))
     words = " ".join([report.query, *report.corrections.values()])
     return Style(lambda path: PATH_COLOUR.format(join(folder, path)), highlighter(words))
 
 
-def console_json(report: Report) -> str:
-    return to_json(report, ascii_only=sys.stdout.encoding.lower() != "utf-8")
-
-
 def show(report: Report, as_json: bool, is_piped: bool = False) -> None:
     """With `is_piped`, standard output holds paths or nothing."""
     if as_json:
-        print(console_json(report), flush=True)
+        print(to_json(report), flush=True)
         return
     is_aside = is_piped and isinstance(report, SearchReport) and not report.results
     print(to_text(report, terminal_style(report)), file=sys.stderr if is_aside else sys.stdout, flush=True)
@@ -5479,13 +5658,17 @@ def slash_help() -> str:
 class LettaServer(Server):
     """For the bridge: one process serves many agents, so each call names its memory."""
 
+    def serve(self) -> None:
+        stemmer()  # Without FTS5 we exit before the first answer, and the bridge tries the next Python.
+        super().serve()
+
     def result(self, method: str, params: Json) -> Json:
         if method == "ping":
             return {}
         find = partial(host_memory, self.session.env, params["memory"])
         if "command" not in params:
             return tool_result(self.session, lambda: params["arguments"], find, MAX_ANSWER_CHARS)
-        if params["command"].strip() in ("-h", "--help"):
+        if re.match(r"(?:(?!-- )\S+\s+)*(?:-h|--help)(?!\S)", params["command"].strip()):
             text = slash_help()
         else:
             result = tool_result(self.session, lambda: slash_arguments(params["command"]), find, MAX_ANSWER_CHARS)
@@ -5499,10 +5682,10 @@ def with_absolute_paths(report: ToolReport) -> ToolReport:
 
     def absolute(item: Item) -> Item:
         if isinstance(item, ListedCommit):
-            return item._replace(paths=[join(report.memory_dir, path) for path in item.paths])
+            return item._replace(paths=[slashed(join(report.memory_dir, path)) for path in item.paths])
         if isinstance(item, Result):
             item = item._replace(also=tuple(map(absolute, item.also)))
-        return item._replace(path=join(report.memory_dir, item.path))
+        return item._replace(path=slashed(join(report.memory_dir, item.path)))
 
     return report._replace(results=list(map(absolute, report.results)))
 
@@ -5514,7 +5697,7 @@ def call_tool(session: Session, options: Options, as_json: bool) -> None:
         arguments = arguments | given if isinstance(given, dict) else given
     request = parse_request(arguments)._replace(format="json" if as_json else "text")
     reply = session.call(request, options.memory)
-    render = console_json if as_json else to_answer
+    render = to_json if as_json else to_answer
     report, _ = fit(
         (lambda budget: with_absolute_paths(reply(budget))) if options.absolute else reply,
         request.max_chars,
@@ -5539,23 +5722,28 @@ def main(argv: Sequence[str]) -> int:
             call_tool(session, options, as_json)
         elif report := ACTIONS[options.action].run(session, options):
             show(report, as_json)
-    except BrokenPipeError:
-        pass
     except KeyboardInterrupt:
         return 130
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (EPIPE, EINVAL) and not error.filename:
+            return 0  # Whoever read our output has gone. Windows calls that an invalid argument.
         failure = as_failure(error)
         with suppress(BrokenPipeError):
             print(failure_text(failure, as_json), file=sys.stdout if as_json else sys.stderr, flush=True)
         return 2 if failure.code == "bad_arguments" else 1
     finally:
-        session.cancel(everything=True)
+        session.close()
     return 0
 
 
-if __name__ == "__main__":
+def start() -> NoReturn:
     for ending in ENDINGS[1:]:
         signal.signal(ending, signal.default_int_handler)  # as for Ctrl-C, so that children are stopped
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")  # type: ignore[union-attr]
     # All is flushed and closed, and tearing down the interpreter would add a tenth to a search.
     os._exit(main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    start()

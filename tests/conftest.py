@@ -2,12 +2,24 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from remotes import diverge
-from support import Memory, Server
+from support import SESSIONS, WINDOWS, Memory, Server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if WINDOWS and item.get_closest_marker("posix"):
+        pytest.skip("not for Windows")
+
+
+@pytest.fixture(autouse=True)
+def sessions_are_closed():
+    yield
+    while SESSIONS:
+        SESSIONS.pop().close()
 
 
 @pytest.fixture

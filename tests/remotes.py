@@ -2,26 +2,25 @@
 
 import json
 
-from support import Memory, filler
+import pytest
+
+from support import WINDOWS, Memory, filler
 
 LISTS = ("conflicts", "pendingFromFile", "pendingFromBlock", "newFiles", "newBlocks", "locationMismatches")
 LONG = filler(20)
 
 
 def diverge(local, base, ours, theirs):
-    """A clone of a bare repository, which another clone has pushed to since."""
-    remote, other = local.home / "remote.git", Memory(local.home, local.home / "other")
+    """A memory whose remote copy, as last fetched, has moved on. Its files are in `other`."""
     local.init().commit(base)
-    local.git("init", "--bare", "--initial-branch=main", remote)
-    local.git("remote", "add", "origin", remote)
-    local.git("push", "--set-upstream", "origin", "main")
-    other.git("clone", remote, ".")
-    if theirs:
-        other.identify("Remote").commit(theirs, "Theirs")
-        other.git("push")
+    local.git("remote", "add", "origin", local.home / "remote.git")
+    local.git("worktree", "add", "--detach", local.home / "other")
+    other = Memory(local.home, local.home / "other")
+    remote = other.commit(theirs, "Theirs") if theirs else other.git("rev-parse", "HEAD")
+    local.git("update-ref", "refs/remotes/origin/main", remote)
+    local.git("branch", "--set-upstream-to", "origin/main")
     if ours:
         local.commit(ours, "Ours")
-    local.git("fetch")
     return local
 
 
@@ -38,7 +37,7 @@ def resolve(memory, *choices):
 
 def work_tree(memory):
     files = (path for path in memory.root.rglob("*") if path.is_file() and ".git" not in path.parts)
-    return {str(path.relative_to(memory.root)): path.read_bytes().decode("latin-1") for path in files}
+    return {path.relative_to(memory.root).as_posix(): path.read_bytes().decode("latin-1") for path in files}
 
 
 def state(memory):
@@ -46,5 +45,7 @@ def state(memory):
 
 
 def add_hook(memory, name, script):
-    (memory.root / ".git/hooks" / name).write_text(f"#!/bin/sh\n{script}\n")
+    if WINDOWS:
+        pytest.skip("no shell to run a hook")
+    memory.write({f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
     (memory.root / ".git/hooks" / name).chmod(0o755)

@@ -3,10 +3,13 @@
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import memfs_search
@@ -14,6 +17,8 @@ import memfs_search
 PROJECT = Path(__file__).resolve().parent.parent
 SCRIPT = PROJECT / "memfs_search.py"
 COMMAND = [sys.executable, str(SCRIPT)]
+WINDOWS = sys.platform == "win32"
+SESSIONS = []  # opened in this process
 
 
 def note(body, **fields):
@@ -41,6 +46,18 @@ def processes(marker):
     return [int(line.split()[0]) for line in table.splitlines() if str(marker) in line]
 
 
+def without_fts5(memory):
+    """The environment for a stand-in, since no Python here lacks it."""
+    (memory.home / "sitecustomize.py").write_text(
+        "import sqlite3\n"
+        "class Plain(sqlite3.Connection):\n"
+        "    def executescript(self, sql):\n"
+        "        return super().executescript(sql.replace('fts5', 'absent'))\n"
+        "sqlite3.connect = lambda *args, **options: Plain(*args, **options)\n"
+    )
+    return {"PYTHONPATH": str(memory.home)}
+
+
 def heed_ctrl_c():
     """For `preexec_fn`. A shell's background job, and so all that it starts, ignores SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -61,7 +78,10 @@ class Memory:
         self.home, self.root = Path(home), Path(root or Path(home) / "memory")
         self.root.mkdir(parents=True, exist_ok=True)
         self.env = {"PATH": os.environ["PATH"], "HOME": str(home), "MEMORY_DIR": str(self.root), "LANG": "C.UTF-8"}
-        self.env["GIT_CONFIG_NOSYSTEM"] = "1"
+        self.env |= {"GIT_CONFIG_NOSYSTEM": "1", "PYTHONWARNINGS": "error"}
+        if WINDOWS:
+            self.env |= {name: os.environ[name] for name in ("SYSTEMROOT", "TEMP", "PATHEXT")}
+            self.env |= {"USERPROFILE": str(home), "LOCALAPPDATA": str(self.home / ".cache")}
 
     def write(self, files):
         """None deletes a file."""
@@ -77,7 +97,9 @@ class Memory:
     def run(self, *argv, stdin="", env=None, **options):
         env = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
         options = {"cwd": self.home, "timeout": 120, "encoding": "utf-8"} | options
-        return subprocess.run([*COMMAND, *map(str, argv)], input=stdin, env=env, capture_output=True, **options)
+        done = subprocess.run([*COMMAND, *map(str, argv)], input=stdin, env=env, capture_output=True, **options)
+        assert not re.search(r"\wWarning\b", done.stderr), done.stderr  # one that Python could not raise
+        return done
 
     def json(self, *argv, **options):
         return json.loads(self.run("--json", *argv, **options).stdout)
@@ -91,7 +113,8 @@ class Memory:
         return paths(self.search(query, **arguments))
 
     def session(self, cache=".cache"):
-        return memfs_search.Session(self.env | {"XDG_CACHE_HOME": str(self.home / cache)})
+        SESSIONS.append(memfs_search.Session(self.env | {memfs_search.CACHE_HOME[0]: str(self.home / cache)}))
+        return SESSIONS[-1]
 
     def search_here(self, query, session=None, **arguments):
         """In this process, for tests that patch the script or keep a session."""
@@ -102,7 +125,7 @@ class Memory:
 
     def git(self, *argv, env=None, check=True):
         options = {"cwd": self.root, "env": self.env | (env or {}), "capture_output": True, "encoding": "utf-8"}
-        return subprocess.run(["git", *map(str, argv)], check=check, **options).stdout.strip()
+        return subprocess.run(["git", *map(str, argv)], check=check, input="", **options).stdout.strip()
 
     def init(self, name="Ada"):
         self.git("init", "--initial-branch=main")
@@ -122,6 +145,17 @@ class Memory:
     @property
     def cache(self):
         return Path(self.json("--status")["index"]).parent
+
+
+@contextmanager
+def scratch_memory():
+    """For property-based tests, which need one for each example."""
+    with tempfile.TemporaryDirectory() as home:
+        try:
+            yield Memory(home)
+        finally:
+            while SESSIONS:
+                SESSIONS.pop().close()
 
 
 class Server:

@@ -8,7 +8,7 @@ import pytest
 
 import memfs_search
 from remotes import diverge
-from support import Memory, Server, as_ordinary_user, paths
+from support import WINDOWS, Memory, Server, as_ordinary_user, paths
 
 AGENTS = [".letta/agents/one", ".letta/lc-local-backend/memfs/one"]
 
@@ -21,8 +21,8 @@ def copies(folder, text=b"zanzibar"):
 def test_the_cache_is_private_and_outside_the_memory(memory, in_git):
     cache = (memory.init() if in_git else memory).write({"a.md": "zanzibar"}).cache
     assert cache.parent == memory.home / ".cache/memfs-search" and copies(cache) and not copies(memory.root)
-    assert cache.stat().st_mode & 0o777 == 0o700
-    assert {file.stat().st_mode & 0o777 for file in cache.iterdir()} == {0o600}
+    assert WINDOWS or cache.stat().st_mode & 0o777 == 0o700
+    assert WINDOWS or {file.stat().st_mode & 0o777 for file in cache.iterdir()} == {0o600}
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -59,6 +59,7 @@ def test_the_cache_that_version_1_left_in_git_is_deleted(server, memory):
 
 
 @pytest.mark.parametrize(("link", "target"), [(".git/memfs-search", "memfs-search"), (".git", ".")])
+@pytest.mark.posix
 def test_deleting_it_follows_no_symlink(memory, link, target):
     elsewhere = Memory(memory.home, memory.home / "elsewhere").write({"memfs-search/precious": "zanzibar"})
     (memory.root / link).parent.mkdir(exist_ok=True)
@@ -74,6 +75,7 @@ def test_reindex_leaves_no_trace_of_deleted_text(memory):
         assert not copies(memory.home)
 
 
+@pytest.mark.posix
 def test_a_cache_that_cannot_be_written_is_still_used(memory):
     memory.write({"a.md": "alpha", "b.md": "bravo"})
     time.sleep(memfs_search.CLOCK_TICK_NS / 1e9 + 0.1)
@@ -88,7 +90,7 @@ def test_a_cache_that_cannot_be_written_is_still_used(memory):
     assert done.stdout.split() == ["a.md", "b.md"] and "/b.md" in done.stderr and "/a.md" not in done.stderr
 
 
-@pytest.mark.skipif(os.name == "nt" or os.geteuid() != 0, reason="needs root")
+@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="needs root")
 def test_a_search_under_sudo_leaves_nothing_that_the_user_cannot_delete(memory):
     memory.init().write({"a.md": "alpha"})
     subprocess.run(["chown", "-R", "65534", memory.home], check=True)

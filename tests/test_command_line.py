@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -8,11 +7,13 @@ import sys
 
 import pytest
 
-from support import COMMAND, PROJECT, SCRIPT, filler, heed_ctrl_c, note, paths
+from support import COMMAND, PROJECT, SCRIPT, filler, heed_ctrl_c, note, paths, without_fts5
 
 
 def on_terminal(memory, *argv, **env):
-    ours, theirs = pty.openpty()
+    if not hasattr(os, "openpty"):
+        pytest.skip("no terminal to be had")
+    ours, theirs = os.openpty()
     child = subprocess.Popen(
         [*COMMAND, *argv], stdin=theirs, stdout=theirs, stderr=theirs, env=memory.env | env, cwd="/"
     )
@@ -89,7 +90,7 @@ def test_a_limit_is_clamped_as_in_the_js_mod(memory, limit, count):
 
 def test_absolute_paths_work_from_any_folder(memory):
     memory.init().commit({"my notes/a.md": "tea"})
-    path = str(memory.root / "my notes/a.md")
+    path = (memory.root / "my notes/a.md").as_posix()
     assert memory.run("tea", "--files-only", "--absolute").stdout == f"{path}\n"
     assert memory.run("tea", "--exact", "--absolute").stdout.endswith(f"\n{path}:1: tea\n")
     assert memory.json("--history", "--path=.", "--absolute")["commits"][0]["paths"] == [path]
@@ -163,6 +164,7 @@ def test_a_closed_pipe_leaves_no_traceback(memory):
     assert done.stderr == b""
 
 
+@pytest.mark.posix
 def test_a_long_index_shows_progress_and_ctrl_c_ends_it_quietly(memory):
     memory.write({f"{n}.md": filler(40_000) for n in range(30)})
     child = subprocess.Popen([*COMMAND, "x"], env=memory.env, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c)
@@ -172,14 +174,7 @@ def test_a_long_index_shows_progress_and_ctrl_c_ends_it_quietly(memory):
 
 
 def test_a_python_without_fts5_gets_a_clear_error(memory):
-    (memory.home / "sitecustomize.py").write_text(
-        "import sqlite3\n"
-        "class Plain(sqlite3.Connection):\n"
-        "    def executescript(self, sql):\n"
-        "        return super().executescript(sql.replace('fts5', 'absent'))\n"
-        "sqlite3.connect = lambda *args, **options: Plain(*args, **options)\n"
-    )
-    assert memory.json("x", env={"PYTHONPATH": memory.home})["error"]["code"] == "no_fts5"
+    assert memory.json("x", env=without_fts5(memory))["error"]["code"] == "no_fts5"
 
 
 @pytest.mark.parametrize("value", ["--json", "--sync", "--format=json"])

@@ -1,13 +1,12 @@
 """`exact` finds what grep finds."""
 
-import tempfile
 import unicodedata
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import Memory, filler, note, paths
+from support import filler, note, paths, scratch_memory
 
 
 def places(report):
@@ -102,5 +101,5 @@ def test_exact_agrees_with_a_plain_scan(header, body, data):
     line = data.draw(st.sampled_from([line for line in text.split("\n") if line.strip()]))
     literal = line[data.draw(st.integers(0, len(line.rstrip()) - 1)) :].swapcase()
     expected = [("a.md", at) for at, line in enumerate(text.lower().split("\n"), 1) if literal.lower() in line]
-    with tempfile.TemporaryDirectory() as home:
-        assert places(Memory(home).write({"a.md": text}).search_here(literal, exact=True)) == expected
+    with scratch_memory() as memory:
+        assert places(memory.write({"a.md": text}).search_here(literal, exact=True)) == expected

@@ -62,6 +62,7 @@ def test_a_merge_dates_only_the_notes_that_it_changed_itself(memory):
     assert memory.find("tea", since="2024-02-01", until="2024-02-01") == ["b.md", "c.md"]
 
 
+@pytest.mark.posix
 def test_a_shallow_clone_says_that_its_dates_are_unknown(memory):
     origin = Memory(memory.home, memory.home / "origin").init()
     origin.commit({"a.md": "tea"}, date="2020-01-01")

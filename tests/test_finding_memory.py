@@ -41,7 +41,7 @@ def test_a_missing_memory_dir_falls_back_only_to_an_agent_id(memory):
     only = add_agent(memory, LOCAL, "one")
     assert not search(memory, MEMORY_DIR="/absent", LETTA_MEMORY_DIR=only.root)["ok"]
     report = search(memory, MEMORY_DIR="/absent", AGENT_ID="one")
-    assert paths(report) == ["one.md"] and "/absent" in report["warnings"][0]
+    assert paths(report) == ["one.md"] and "absent" in report["warnings"][0]
 
 
 def test_the_only_agent_is_used_unless_another_is_named(memory):
@@ -57,6 +57,15 @@ def test_several_agents_are_listed_not_guessed_among(memory, agents):
     assert "Several agents" in search(memory, "--agent", "Ada")["error"]["message"]
 
 
+def test_a_subagent_without_a_memory_searches_its_parents_and_no_other(memory, agents):
+    subagent = {"LETTA_CODE_AGENT_ROLE": "subagent", "LETTA_PARENT_AGENT_ID": "one"}
+    assert paths(search(memory, AGENT_ID="fresh", **subagent)) == paths(search(memory, **subagent)) == ["one.md"]
+    assert paths(search(memory, AGENT_ID="two", **subagent)) == ["two.md"]
+    assert not search(memory, AGENT_ID="fresh", LETTA_PARENT_AGENT_ID="one")["ok"]
+    assert not search(memory, "--agent", "fresh", **subagent)["ok"]
+    assert not search(memory, **subagent | {"LETTA_PARENT_AGENT_ID": "gone"})["ok"]
+
+
 def test_relocated_storage_is_followed(memory):
     add_agent(memory, "config/agents", "one")
     add_agent(memory, "store/memfs", "two")
@@ -70,13 +79,16 @@ def test_core_depends_on_the_layout(memory):
 
     memory.write({"root.md": "tea", "system/a.md": "tea"})
     assert core() == {"system/a.md"}
-    memory.write({"MEMORY.md": "# Index"})
+    memory.write({"MEMORY.md": "# Index", "upper.MD": "tea", "long.markdown": "tea"})
+    assert core() == {"root.md"}
+    memory.init().commit({})
+    memory.write({"uncommitted.md": "tea"})
     assert core() == {"root.md"}
 
 
 def test_status_starts_with_four_fixed_lines_even_without_a_memory(memory):
     lines = memory.write({"a.md": "", "b.txt": ""}).run("--status", env={"PATH": ""}).stdout.splitlines()
     assert lines[:4] == [f"MEMORY_DIR: {memory.root}", "exists: yes", "qmd: not found", "markdown_files: 1"]
-    for given, shown in (("/absent", "/absent"), (None, "not set")):
+    for given, shown in ((memory.home / "absent",) * 2, (None, "not set")):
         done = memory.run("--status", env={"MEMORY_DIR": given})
         assert (done.returncode, done.stdout.splitlines()[:2]) == (0, [f"MEMORY_DIR: {shown}", "exists: no"])

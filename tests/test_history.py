@@ -1,9 +1,10 @@
 import os
+import subprocess
 
 import pytest
 
 import memfs_search
-from support import Memory, note, paths
+from support import WINDOWS, Memory, note, paths
 
 
 @pytest.fixture
@@ -87,6 +88,7 @@ def test_a_large_deleted_file_hides_nothing_older(repo, name, assets):
 
 
 @pytest.mark.parametrize(("option", "advice"), [("--depth=1", "--unshallow"), ("--filter=blob:none", "--refetch")])
+@pytest.mark.posix
 def test_an_incomplete_clone_says_so_and_fetches_nothing(memory, option, advice):
     origin = Memory(memory.home, memory.home / "origin").init()
     origin.git("config", "uploadpack.allowFilter", "true")
@@ -115,6 +117,7 @@ def test_each_earlier_belief_is_shown_under_its_file(repo):
     assert recall(repo, "lives", until="2026-02-15")[0]["snippet"] == "Lives in Berlin."
 
 
+@pytest.mark.posix
 def test_history_keeps_the_rules_on_files_words_and_filters(repo):
     files = {
         "x/a.md": note("-- kubernetes\n@@ -1 +1 @@", type="old plan"),
@@ -141,6 +144,16 @@ def test_git_settings_and_an_inherited_git_dir_change_nothing(repo):
     assert paths(expected) == ["é.md"]
 
 
+@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="needs root")
+def test_safe_directory_from_the_environment_is_honoured(repo):
+    repo.commit({"a.md": "alpha"})
+    repo.commit({"a.md": "bravo"})
+    subprocess.run(["chown", "-R", "65534", repo.root], check=True)
+    assert repo.json("--history", "alpha")["error"]["code"] == "git_failed"
+    trust = {"GIT_CONFIG_COUNT": 1, "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": repo.root}
+    assert paths(repo.json("--history", "alpha", env=trust)) == ["a.md"]
+
+
 def test_past_its_bound_history_searches_the_newest_commits_and_says_so(repo, monkeypatch):
     for word in ("alpha", "bravo", "charlie", "delta"):
         repo.commit({"a.md": word})
@@ -149,6 +162,7 @@ def test_past_its_bound_history_searches_the_newest_commits_and_says_so(repo, mo
     assert report["results"][0]["snippet"] == "bravo" and "newest 2 commits" in report["warnings"][0]
 
 
+@pytest.mark.posix
 def test_a_git_that_hangs_is_stopped(repo, monkeypatch):
     repo.commit({"a.md": "alpha"})
     repo.commit({"a.md": "bravo"})

@@ -1,22 +1,20 @@
 """Nothing that happens to the files or to the index may make an answer stale or wrong."""
 
 import os
-import resource
 import shutil
 import sqlite3
 import subprocess
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memfs_search
-from support import COMMAND, Memory, Server, filler, paths
+from support import COMMAND, WINDOWS, Server, filler, paths, scratch_memory
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(server, memory):
@@ -66,15 +64,14 @@ TEXTS = st.lists(st.sampled_from(WORDS), max_size=8).map(" ".join)
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(["write", "write", "rename", "delete"]), NAMES, NAMES, TEXTS), max_size=12))
 def test_an_updated_index_answers_as_a_fresh_one(steps):
-    with tempfile.TemporaryDirectory() as home:
-        memory = Memory(home)
+    with scratch_memory() as memory:
         kept = memory.session("kept")
         for step, name, other, text in steps:
             if step == "write":
                 memory.write({name: text})
             elif (memory.root / name).exists():
                 memory.write({other: ""} if step == "rename" and other != name else {})
-                os.replace(memory.root / name, memory.root / other if step == "rename" else f"{home}/deleted")
+                os.replace(memory.root / name, memory.root / other if step == "rename" else memory.home / "deleted")
             memory.search_here("alpha", kept)
         fresh = memory.session("fresh")
         for query in ("alpha bravo", "deploymnet", "猫 title", "a-b"):
@@ -88,8 +85,7 @@ INSERTS = ["", "\n", "alpha ", "\n```\n", "\n# Bravo\n", "---\ndescription: alph
 @given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from([0, 5, 30_000]), st.sampled_from(INSERTS)), max_size=4))
 def test_a_long_note_edited_anywhere_answers_as_a_fresh_one(edits):
     text = "".join(f"{filler(30)}Marker{number} alpha.\n\n" for number in range(60))
-    with tempfile.TemporaryDirectory() as home:
-        memory = Memory(home)
+    with scratch_memory() as memory:
         kept = memory.session("kept")
         for place, dropped, inserted in [(0, 0, ""), *edits]:
             at = int(place * len(text))
@@ -139,6 +135,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("first", ["server", "shell"])
 def test_a_damaged_index_changes_no_answer(server, memory, damage, first):
+    if WINDOWS and ("deleted" in damage or "folder" in damage):
+        pytest.skip("an open file cannot be deleted")
     memory.write({"a.md": "alpha", "b.md": filler(50)})
     expected = server.search("alpha")
     DAMAGE[damage](memory.cache / "notes.sqlite")
@@ -166,6 +164,8 @@ def test_a_kill_at_any_point_changes_no_answer(memory):
 
 
 def test_search_works_on_a_full_disk(memory):
+    resource = pytest.importorskip("resource")
+
     def fill_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
@@ -175,7 +175,7 @@ def test_search_works_on_a_full_disk(memory):
 
 
 def test_search_stays_fresh_where_no_cache_can_be_written(memory):
-    memory.env["XDG_CACHE_HOME"] = "/dev/null/cache"
+    (memory.home / ".cache").touch()
     with Server(memory.write({"a.md": "alpha"})) as server:
         assert server.find("alpha")
         assert memory.write({"a.md": "bravo"}) and server.find("bravo") and not server.find("alpha")
@@ -188,8 +188,9 @@ def test_sixteen_searches_and_a_writer_from_a_cold_start(memory):
 
     def churn():
         while not done.wait(0.002):
-            memory.write({"notes/busy.md": f"{time.time()}", "gone/soon.md": "soon"})
-            shutil.rmtree(memory.root / "gone")
+            with suppress(*[OSError] * WINDOWS):  # where a folder that is being listed cannot be deleted
+                memory.write({"notes/busy.md": f"{time.time()}", "gone/soon.md": "soon"})
+                shutil.rmtree(memory.root / "gone")
 
     with ThreadPoolExecutor(17) as pool:
         writer = pool.submit(churn)
@@ -198,7 +199,9 @@ def test_sixteen_searches_and_a_writer_from_a_cold_start(memory):
         finally:
             done.set()
     writer.result()
-    assert [(paths(report)[0], report["warnings"]) for report in reports] == [(f"notes/{n}.md", []) for n in range(48)]
+    assert [paths(report)[0] for report in reports] == [f"notes/{n}.md" for n in range(48)]
+    # Windows refuses to list a folder that is being deleted.
+    assert all(WINDOWS and "gone/" in warning for report in reports for warning in report["warnings"])
 
 
 def test_a_mistake_in_our_sql_is_reported_and_costs_no_index(memory, monkeypatch):
@@ -209,3 +212,31 @@ def test_a_mistake_in_our_sql_is_reported_and_costs_no_index(memory, monkeypatch
         memory.search_here("alpha", session)
     [index] = memory.home.rglob("notes.sqlite")
     assert index.stat().st_size > 0
+
+
+OLDER_UNICODE = """import unicodedata
+unicodedata.category = unicodedata.ucd_3_2_0.category
+unicodedata.unidata_version = "3.2.0"
+"""
+# As Apple's does.
+DEFENSIVE_SQLITE = """import re, sqlite3
+class Defensive(sqlite3.Connection):
+    def executescript(self, sql):
+        return super().executescript(re.sub("PRAGMA journal_mode=[A-Z]+;", "", sql))
+sqlite3.connect = lambda *args, **options: Defensive(*args, **options)
+"""
+
+
+def test_an_index_made_with_another_version_of_unicode_is_rebuilt(memory):
+    (memory.home / "sitecustomize.py").write_text(OLDER_UNICODE)
+    memory.write({"a.md": "\U00010570\U00010571 x", "b.md": "\U00010571\U00010570"})  # letters since Unicode 14
+    memory.json("x", env={"PYTHONPATH": memory.home})
+    stored = memory.search("\U00010570\U00010571")
+    memory.run("--reindex")
+    assert stored == memory.search("\U00010570\U00010571")
+
+
+def test_no_journal_is_left_where_sqlite_ignores_our_setting(memory):
+    (memory.home / "sitecustomize.py").write_text(DEFENSIVE_SQLITE)
+    assert paths(memory.write({"a.md": "alpha"}).json("alpha", env={"PYTHONPATH": memory.home})) == ["a.md"]
+    assert not list(memory.home.rglob("*-journal"))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import sys
 
 import pytest
@@ -10,9 +9,13 @@ import pytest
 from support import as_ordinary_user, filler, note, paths
 
 
-def cap_memory():
-    if sys.platform == "linux":  # macOS does not enforce it.
-        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+def limit_address_space():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+
+
+cap_memory = limit_address_space if sys.platform == "linux" else None  # macOS does not enforce it.
 
 
 @pytest.mark.parametrize("text", [filler(50_000), "lorem ipsum " * 440_000, "a=1;" * 1_250_000], ids=len)
@@ -21,6 +24,7 @@ def test_large_notes_are_searched(memory, text):
     assert "kestrel" in result["snippet"] and result["line"] == text.count("\n") + 1
 
 
+@pytest.mark.posix
 def test_files_that_are_left_out_are_named(memory):
     outside = memory.home / "outside"
     outside.mkdir()
@@ -40,6 +44,7 @@ def test_files_that_are_left_out_are_named(memory):
     assert all(cause in causes[name] for name, cause in expected.items())
 
 
+@pytest.mark.posix
 def test_unreadable_files_are_named_and_tried_again(memory):
     memory.write({"locked.md": "kestrel", "vault/a.md": "kestrel"})
     for name in ("locked.md", "vault"):
@@ -50,6 +55,7 @@ def test_unreadable_files_are_named_and_tried_again(memory):
     assert len(memory.json("kestrel", preexec_fn=as_ordinary_user)["results"]) == 2
 
 
+@pytest.mark.posix
 def test_the_memory_folder_may_be_a_symlink(memory):
     os.symlink(memory.write({"a.md": "kestrel"}).root, memory.home / "link")
     assert paths(memory.json("kestrel", "--memory-dir", memory.home / "link")) == ["a.md"]
@@ -60,7 +66,7 @@ def test_latin_1_is_searched_as_far_as_it_reads(memory):
     assert paths(report) == ["a.md"] and "1 file: a.md (holds bytes that are not UTF-8" in report["warnings"][0]
 
 
-@pytest.mark.parametrize("name", ["line\nbreak.md", "\x1b[2J.md", "-rf $(x) 'q\".md", os.fsdecode(b"caf\xe9.md")])
+@pytest.mark.parametrize("name", ["line\nbreak.md", "\x1b[2J.md", "-rf $(x) 'q\".md", "caf\udce9.md"])
 def test_odd_names_come_back_exactly_in_json_and_harmless_in_text(server, memory, name):
     try:
         memory.write({name: "kestrel"})
@@ -70,6 +76,7 @@ def test_odd_names_come_back_exactly_in_json_and_harmless_in_text(server, memory
     assert memory.run("kestrel", "--files-only").stdout[:-1].isprintable()
 
 
+@pytest.mark.posix
 def test_deep_nesting_does_not_overflow_the_stack(memory):
     header = "".join(f"{' ' * depth}k:\n" for depth in range(300))
     memory.write({"d/" * 300 + "a.md": "kestrel", "b.md": f"---\n{header}flow: {'[' * 5000}kestrel{']' * 5000}\n---\n"})
@@ -92,6 +99,7 @@ def test_conflict_markers_are_flagged(memory):
     assert memory.run("tea").stdout.count("CONFLICT") == 1
 
 
+@pytest.mark.posix
 def test_control_characters_never_reach_a_terminal(memory):
     nasty = "\x1b]0;title\x07\x9b2J\x08\u202e\u2028"
     memory.write({"a.md": note(f"# kestrel {nasty}\n{nasty}", description=nasty), f"{nasty}.md": b"\0"})

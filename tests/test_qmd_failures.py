@@ -9,6 +9,8 @@ import pytest
 import memfs_search
 from support import COMMAND, Server, eventually, paths, processes
 
+pytestmark = pytest.mark.posix
+
 
 def fake_qmd(memory, script):
     folder = memory.home / "bin"
@@ -33,8 +35,16 @@ def assert_falls_back(report, *phrases):
 
 def test_without_qmd_the_answer_is_by_keyword(memory):
     memory.write({"a.md": "kestrel"}).env["PATH"] = ""
+    (memory.home / ".profile").write_text("PATH=")
     assert_falls_back(memory.search("kestrel", mode="hybrid"), "npm install -g @tobilu/qmd")
     assert memory.json("--qmd-setup")["error"]["code"] == "no_qmd"
+
+
+def test_only_a_semantic_search_starts_a_login_shell(memory):
+    (memory.home / ".profile").write_text("touch ~/started; PATH=")
+    memory.env["PATH"] = ""
+    assert memory.write({"a.md": "kestrel"}).find("kestrel") and not (memory.home / "started").exists()
+    assert memory.find("kestrel", mode="hybrid") and (memory.home / "started").exists()
 
 
 @pytest.mark.parametrize(

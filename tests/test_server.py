@@ -9,7 +9,15 @@ META = "io.modelcontextprotocol/"
 NEW = {"_meta": {META + "protocolVersion": "2026-07-28", META + "clientCapabilities": {}}}
 
 
-@pytest.mark.parametrize(("asked", "agreed"), [("2025-06-18", "2025-06-18"), ("1999-01-01", "2025-11-25")])
+@pytest.mark.parametrize(
+    ("asked", "agreed"),
+    [
+        ("2025-06-18", "2025-06-18"),
+        ("2025-03-26", "2025-03-26"),
+        ("2025-04-01", "2025-03-26"),
+        ("1999-01-01", "2025-11-25"),
+    ],
+)
 def test_an_old_client_shakes_hands(memory, asked, agreed):
     with Server(memory, handshake=False) as server:
         assert server.request("ping", {})["result"] == {}
@@ -59,6 +67,19 @@ def test_bad_input_gets_an_error_and_the_server_goes_on(server, line, code):
     assert server.search("x")["ok"]
 
 
+def test_a_batch_is_answered_as_one(server):
+    call = {"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "memfs_search", "arguments": {"query": "x"}}}
+    server.write(json.dumps([call]))
+    server.write(json.dumps([call | {"id": "a"}, call, 5, {"jsonrpc": "2.0", "id": "b", "method": "ping"}]))
+    called, refused, pinged = server.read()
+    assert (called["id"], called["result"]["isError"], refused["error"]["code"], pinged["id"]) == (
+        "a",
+        False,
+        -32600,
+        "b",
+    )
+
+
 def test_a_failing_call_is_a_tool_error(server, memory):
     assert server.call(limit="many")["content"][0]["text"].startswith("Error:")
     memory.root.rmdir()
@@ -75,6 +96,7 @@ def test_notifications_get_no_answer_and_queued_calls_do(server):
     server.child.stdin = None
 
 
+@pytest.mark.posix
 def test_memory_use_stays_flat_over_ten_thousand_calls(server, memory):
     def kilobytes_after(calls):
         for number in calls:

@@ -1,5 +1,4 @@
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from remotes import LONG, add_hook, diverge, resolve, state, status, work_tree
-from support import Memory, note
+from support import WINDOWS, Memory, note, scratch_memory
 
 
 def test_status_sorts_every_change_and_writes_nothing(memory):
@@ -42,6 +41,8 @@ def test_diff_shows_both_sides_outside_the_work_tree(memory):
 
 def test_resolve_makes_one_merge_commit_and_never_pushes(torn):
     add_hook(torn, "post-commit", "git push origin main")
+    torn.git("init", "--bare", torn.home / "remote.git")
+    torn.git("push", "origin", "origin/main:refs/heads/main")
     heads = torn.git("rev-parse", "HEAD", "origin/main").split()
     report = resolve(torn, ("a", "block"))
     assert report == {
@@ -57,11 +58,12 @@ def test_resolve_makes_one_merge_commit_and_never_pushes(torn):
     assert torn.find("ours", action="history") == ["a.md"]
 
 
+ODD_NAME = "a [b] 猫.md" if WINDOWS else "a *[b]: 猫\n.md"
 CONFLICTS = {
     "edit against delete": ({"a.md": "0"}, {"a.md": "1"}, {"a.md": None}),
     "add against add": ({}, {"a.md": "1"}, {"a.md": "2"}),
     "binary": ({"a.png": b"\0"}, {"a.png": b"\0\1"}, {"a.png": b"\0\2"}),
-    "odd name": ({"a *[b]: 猫\n.md": "0"}, {"a *[b]: 猫\n.md": "1"}, {"a *[b]: 猫\n.md": "2"}),
+    "odd name": ({ODD_NAME: "0"}, {ODD_NAME: "1"}, {ODD_NAME: "2"}),
     "rename against delete": ({"a.md": LONG}, {"a.md": None, "b.md": LONG}, {"a.md": None}),
     "two renames": ({"a.md": LONG}, {"a.md": None, "b.md": LONG + "1"}, {"a.md": None, "c.md": LONG + "2"}),
     "file against folder": ({}, {"a": "1"}, {"a/b.md": "2"}),
@@ -147,11 +149,11 @@ NAMES = ["a.md", "b c.md", "system/d.md"]
 CHANGES = st.dictionaries(st.sampled_from(NAMES), st.sampled_from([None, "1", "2", "top\n" + LONG, LONG + "end"]))
 
 
-@settings(max_examples=20)
+@settings(max_examples=4 if WINDOWS else 20)
 @given(CHANGES, CHANGES, st.sampled_from([{}, {"moved.md": LONG}]), st.randoms())
 def test_after_any_resolve_both_heads_are_ancestors(ours, theirs, added, chance):
-    with tempfile.TemporaryDirectory() as home:
-        memory = diverge(Memory(home), dict.fromkeys(NAMES, LONG), ours | added, theirs)
+    with scratch_memory() as memory:
+        diverge(memory, dict.fromkeys(NAMES, LONG), ours | added, theirs)
         heads = memory.git("rev-parse", "HEAD", "origin/main").split()
         choices = [(label, chance.choice(["file", "block"])) for label in status(memory).get("conflicts", [])]
         assert resolve(memory, *choices)["ok"]

@@ -42,6 +42,7 @@ def test_a_lock_that_may_be_live_is_respected(torn, lock):
     assert state(torn) == before and (torn.root / LOCK).read_text() == lock[LOCK]
 
 
+@pytest.mark.posix
 def test_a_dead_owners_lock_is_cleared(torn):
     with subprocess.Popen([sys.executable, "-c", ""]) as dead:
         pass
@@ -80,10 +81,11 @@ def test_no_line_is_lost_beside_a_writer_at_random_moments(torn):
         writer.start()
         report = resolve(memory, ("a", "block"))
         writer.join()
-        assert work_tree(memory)["mine.md"].split("\n")[1:-1] == [f"line {number}" for number in range(6)]
+        assert work_tree(memory)["mine.md"].splitlines()[1:] == [f"line {number}" for number in range(6)]
         assert report["ok"] or any(way in report["error"]["message"] for way in ("Nothing was changed", "To finish"))
 
 
+@pytest.mark.posix
 def test_a_read_only_folder_is_named_before_anything_changes(memory):
     diverge(memory, {"a.md": "0", "z/b.md": "0"}, {"a.md": "1"}, {"a.md": "2", "z/b.md": "2"})
     before = state(memory)
@@ -104,6 +106,7 @@ def paused(torn):
 
 
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.posix
 def test_git_finishes_the_move_even_if_we_are_stopped(torn, paused, ending):
     paused.send_signal(getattr(signal, ending))
     (torn.home / "go").touch()
@@ -111,6 +114,7 @@ def test_git_finishes_the_move_even_if_we_are_stopped(torn, paused, ending):
 
 
 @pytest.mark.parametrize("we_die_too", [False, True])
+@pytest.mark.posix
 def test_killed_half_way_the_message_says_how_to_finish(torn, paused, we_die_too):
     torn.write({"mine.md": "m\ndentist\n"})
     if we_die_too:

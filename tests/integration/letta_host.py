@@ -6,36 +6,41 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support import Memory
+from support import Memory, eventually
 
 TOOL = "memfs_search"
 
 
 class MockModel(ThreadingHTTPServer):
-    """Asks for the calls that it is given, all at once, and keeps their results."""
+    """Answers each prompt that it has calls for with those calls, all at once, and keeps their results."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.calls, self.results = {}, {}
+        self.awaited = {}  # The results to wait for after a call, since a subagent ends with its parent's turn.
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def plan(self, *calls):
+        """A prompt, and the ids of its calls. Each is a tool's name and its arguments."""
+        prompt = f"Do job {os.urandom(4).hex()}."
+        self.calls[prompt] = {f"call_{os.urandom(4).hex()}": call for call in calls}
+        return prompt, list(self.calls[prompt])
 
     def answer(self, request):
         for message in request["messages"]:
-            if message.get("tool_call_id") in self.calls:
+            if "tool_call_id" in message:
                 content = message["content"]
                 text = content if isinstance(content, str) else "".join(part["text"] for part in content)
                 self.results[message["tool_call_id"]] = text
-        if (
-            self.results
-            or not self.calls
-            or TOOL not in [tool["function"]["name"] for tool in request.get("tools", [])]
-        ):
-            return {"role": "assistant", "content": "done"}
+        if awaited := self.awaited.pop(request["messages"][-1].get("tool_call_id"), None):
+            eventually(lambda: self.results.keys() >= set(awaited), 60)
+        asked = str([message["content"] for message in request["messages"] if message["role"] == "user"])
+        prompt = next((prompt for prompt in list(self.calls) if prompt in asked and request.get("tools")), None)
         calls = [
-            {"index": index, "id": key, "type": "function", "function": {"name": TOOL, "arguments": json.dumps(value)}}
-            for index, (key, value) in enumerate(self.calls.items())
+            {"index": index, "id": key, "type": "function", "function": {"name": name, "arguments": json.dumps(value)}}
+            for index, (key, (name, value)) in enumerate(self.calls.pop(prompt, {}).items())
         ]
-        return {"role": "assistant", "tool_calls": calls}
+        return {"role": "assistant", **({"tool_calls": calls} if calls else {"content": "done"})}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -101,6 +106,14 @@ class Letta:
 
     def call(self, agent, *calls, env=None):
         """What the model got back for each call."""
-        self.model.calls, self.model.results = {f"call_{os.urandom(4).hex()}": call for call in calls}, {}
-        self.run("--backend", "local", "--agent", agent, "-p", "Use the tool.", env=env)
-        return [self.model.results[key] for key in self.model.calls]
+        prompt, keys = self.model.plan(*((TOOL, call) for call in calls))
+        self.run("--backend", "local", "--agent", agent, "-p", prompt, env=env)
+        return [self.model.results[key] for key in keys]
+
+    def delegate(self, agent, subagent, *calls):
+        """What a subagent of `agent` got back for each call."""
+        task, keys = self.model.plan(*calls)
+        prompt, [key] = self.model.plan(("Agent", {"description": "Look it up", "prompt": task, **subagent}))
+        self.model.awaited[key] = keys
+        self.run("--backend", "local", "--agent", agent, "--yolo", "-p", prompt)
+        return [self.model.results[key] for key in keys]

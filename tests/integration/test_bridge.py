@@ -2,29 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from support import Memory, eventually, processes
-
-HOST = """
-import { execSync } from "node:child_process";
-const { default: activate } = await import(process.env.HOME + "/.letta/mods/memfs_search.mjs");
-let tool, command;
-const dispose = activate({
-  capabilities: { tools: true, commands: !!process.env.COMMANDS },
-  tools: { register(given) { tool = given; } },
-  commands: { register(given) { command = given; } },
-});
-const memfs = { enabled: true, memoryDir: process.env.OWN };
-const call = (args, ctx) => tool.run({ args: { files_only: true, ...args }, memfs, ...ctx });
-const children = () => execSync("ps -Aww -o pid=,args=").toString().split("\\n")
-  .filter((line) => line.includes(process.env.HOME) && line.includes("--letta")).map((line) => parseInt(line));
-console.log(JSON.stringify(await (async () => { BODY })()));
-"""
+from bridge_host import host, slash
+from support import Memory, eventually, processes, without_fts5
 
 
 @pytest.fixture
@@ -33,12 +17,6 @@ def memory(tmp_path):
     memory.run("--install")
     yield memory
     assert eventually(lambda: not processes(memory.home))
-
-
-def host(memory, body, **env):
-    env = memory.env | {"OWN": str(memory.root), "MEMORY_DIR": "/"} | env
-    argv = [shutil.which("node"), "--input-type=module"]
-    return json.loads(subprocess.check_output(argv, input=HOST.replace("BODY", body), env=env, text=True, timeout=60))
 
 
 def test_the_child_starts_lazily_is_reused_and_lets_node_exit(memory):
@@ -77,15 +55,40 @@ def test_an_abort_answers_at_once_and_the_next_call_works(memory):
 
 def test_an_answer_never_passes_lettas_limit(memory):
     memory.write({f"{n}.md": "kestrel " + "😀" * 5000 for n in range(9)})
-    body = "return (await call({query: 'kestrel', files_only: false, full: true, max_chars: 99999})).length"
+    body = "return (await call({query: 'kestrel', files_only: false, full: true, limit: 9, max_chars: 99999})).length"
     assert 10_000 < host(memory, body) <= 30_000
 
 
 def test_the_slash_command_only_searches(memory):
-    body = """const lines = ['kestrel -n 1', '--reindex', 'x --memory-dir /'];
-        return Promise.all(lines.map((args) => command.run({args, memfs})))"""
-    found, *refused = (reply["output"] for reply in host(memory, body, COMMANDS="1"))
+    found, *refused = slash(memory, "kestrel -n 1", "--reindex", "x --memory-dir /")
     assert "a.md:1" in found and all("only searches" in text for text in refused)
+
+
+def test_the_slash_command_honours_quotes_and_takes_unknown_options_for_words(memory):
+    memory.write({"my notes/a.md": "Don't git push --force.", "b.md": "force git push, push, don't"})
+    lines = ['push --path "my notes"', "don't --path='my notes'", "git push --force", '"git push --force" --exact']
+    assert all(text.split("\n")[2].removeprefix("1. ").startswith("my notes/a.md:1") for text in slash(memory, *lines))
+    assert all("--exact" in text and "--install" not in text for text in slash(memory, "--help", "x -h"))
+
+
+def test_the_slash_command_answers_within_lettas_thirty_seconds(memory):
+    os.mkfifo(memory.init().write({".git/config": None}).root / ".git/config")  # Git waits for ever to read it.
+    body = """const began = Date.now(), {output} = await command.run({args: '--history x', memfs});
+        return [output, Date.now() - began]"""
+    output, milliseconds = host(memory, body, COMMANDS="1")
+    assert "No answer in time" in output and milliseconds < 30_000
+
+
+def test_a_python_without_fts5_is_passed_over(memory):
+    wrapper = f'#!/bin/sh\nshift 2\nPYTHONPATH=$HOME exec {sys.executable} "$@"\n'  # without -I -S
+    assert without_fts5(memory) == {"PYTHONPATH": memory.env["HOME"]}
+    folder = Memory(memory.home, memory.home / "bin").write({"python3": wrapper}).root
+    (folder / "python3").chmod(0o755)
+    bridge = memory.home / ".letta/mods/memfs_search.mjs"
+    bridge.write_text(bridge.read_text().replace(json.dumps(sys.executable), '"/absent"'))
+    assert "has no FTS5" in host(memory, "return call({query: 'kestrel'})", PATH=str(folder))["content"]
+    os.symlink(os.path.realpath(sys.executable), folder / "python")
+    assert host(memory, "return call({query: 'kestrel'})", PATH=str(folder)) == "a.md"
 
 
 def test_any_python3_serves_once_the_installing_one_is_gone(memory):

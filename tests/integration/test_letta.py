@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 import subprocess
@@ -6,8 +7,8 @@ import sys
 import pytest
 
 from build_dist import build
-from letta_host import Letta
-from support import COMMAND, SCRIPT, Memory, eventually, note, processes
+from letta_host import TOOL, Letta
+from support import COMMAND, PROJECT, SCRIPT, Memory, eventually, note, processes
 
 NOTES = {"birds.md": note("The kestrel nests in the barn.", name="birds", description="Birds")}
 
@@ -17,6 +18,7 @@ def letta(tmp_path):
     host = Letta(tmp_path.resolve())
     yield host
     host.model.shutdown()
+    host.model.server_close()
     assert eventually(lambda: not processes(host.home / ".letta/mods"))
 
 
@@ -50,6 +52,72 @@ def test_an_inherited_memory_dir_is_ignored(letta):
     parent, child = letta.create_agent({"secret.md": "kestrel secret"}), letta.create_agent(NOTES)
     inherited = {"MEMORY_DIR": str(letta.memory(parent).root), "AGENT_ID": parent}
     assert letta.call(child, {"query": "kestrel", "files_only": True}, env=inherited) == ["birds.md"]
+
+
+def test_other_wordings_exact_matches_lists_and_history(letta):
+    subprocess.run([*COMMAND, "--install"], env=letta.env, check=True)
+    agent = letta.create_agent(NOTES)
+    letta.memory(agent).commit(
+        {"birds.md": NOTES["birds.md"].replace("barn", "tower")}, "Ines saw it move", "2030-01-01"
+    )
+    also, exact, notes, commits, message = letta.call(
+        agent,
+        {"query": "falcon home", "also": ["kestrel nest"], "limit": 2.5},
+        {"query": "name: bird", "exact": True},
+        {"since": "2030-01"},
+        {"since": "2030-01", "action": "history"},
+        {"query": "Ines", "action": "history"},
+    )
+    assert also.startswith("Strong match") and "in your prompt" in also and exact.endswith("birds.md:2: name: birds")
+    assert "2030-01-01 birds.md" in notes and "Ines saw it move (birds.md)" in commits and "commit message" in message
+
+
+def test_subagents_search_their_parents_memory(letta):
+    subprocess.run([*COMMAND, "--install"], env=letta.env, check=True)
+    letta.create_agent({"secret.md": "kestrel secret"})
+    parent = letta.create_agent(NOTES)
+    [line] = re.findall(r"Search memory with: (.*) WORDS", (PROJECT / "README.md").read_text("utf-8"))
+    shell = ("Bash", {"command": f"{line} kestrel", "description": "Search"})
+    [fresh] = letta.delegate(parent, {"fork_context": False}, shell)
+    custom = note("Find things.", name="finder", description="Finds things", tools="Bash, memfs_search")
+    Memory(letta.home, letta.home / "project").write({".letta/agents/finder.md": custom})
+    for found in (fresh, *letta.delegate(parent, {"subagent_type": "finder"}, shell, (TOOL, {"query": "kestrel"}))):
+        assert "in the barn" in found and "secret" not in found
+
+
+def test_an_upgrade_from_the_first_release(letta):
+    released = letta.home / "memfs_search.py"
+    released.write_bytes(subprocess.check_output(["git", "show", "7e3552a:memfs_search.py"], cwd=PROJECT))
+    subprocess.run([sys.executable, released, "--install"], env=letta.env, check=True)
+    agent = letta.create_agent(NOTES)
+    old_cache = letta.memory(agent).root / ".git/memfs-search"
+    assert "in the barn" in letta.call(agent, {"query": "kestrel"})[0] and old_cache.exists()
+    subprocess.run([*COMMAND, "--install"], env=letta.env, check=True)
+    assert "in the barn" in letta.call(agent, {"query": "x", "also": ["kestrel"]})[0] and not old_cache.exists()
+    subprocess.run([*COMMAND, "--uninstall"], env=letta.env, check=True)
+    assert not list((letta.home / ".letta/mods").glob("*memfs*"))
+
+
+def test_an_export_carries_no_copy_of_deleted_text(letta):
+    subprocess.run([*COMMAND, "--install"], env=letta.env, check=True)
+    agent = letta.create_agent(NOTES)
+    letta.memory(agent).write({"key.md": "correcthorsebattery"}).search("x")
+    letta.memory(agent).write({"key.md": None})
+    letta.run("--backend", "local", "memory", "export", "--agent", agent, "--out", letta.home / "export")
+    files = [file for file in (letta.home / "export").rglob("*") if file.is_file()]
+    assert files and not any(b"correcthorse" in file.read_bytes() for file in files)
+
+
+def test_install_says_how_to_remove_the_js_mod(letta):
+    letta.run("install", build(letta.home / "dist"))
+    registry = letta.home / ".letta/mods/packages.json"
+    assert not Memory(letta.home).json("--install").get("warnings")
+    manifest = letta.home / "dist/package.json"
+    manifest.write_text(manifest.read_text().replace('"memfs-search"', '"@letta-ai/memfs-search"'))
+    letta.run("install", letta.home / "dist")
+    [advice] = Memory(letta.home).json("--install")["warnings"]
+    letta.run(*advice.partition("run: letta ")[2].split())
+    assert "@letta-ai" not in registry.read_text()
 
 
 def test_the_package_installs(letta):

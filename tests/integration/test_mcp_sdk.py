@@ -1,8 +1,11 @@
+import json
+import subprocess
+
 import anyio
 import pytest
 from mcp import Client, StdioServerParameters
 
-from support import COMMAND, eventually, processes
+from support import COMMAND, PROJECT, eventually, processes
 
 
 @pytest.mark.parametrize(("mode", "protocol"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
@@ -28,3 +31,21 @@ def test_list_call_bad_arguments_cancel_and_end_of_input(memory, mode, protocol)
 
     anyio.run(converse)
     assert eventually(lambda: not processes(memory.root))
+
+
+OLD_CLIENT = """
+import { Client } from "mcp-2025-03-26/client/index.js";
+import { StdioClientTransport } from "mcp-2025-03-26/client/stdio.js";
+const [command, ...args] = JSON.parse(process.env.SERVER), client = new Client({ name: "test", version: "1" });
+await client.connect(new StdioClientTransport({ command, args }));
+console.log((await client.callTool({ name: "memfs_search", arguments: { query: "kestrel" } })).content[0].text);
+await client.close();
+"""
+
+
+def test_a_client_of_march_2025_connects(memory):
+    server = [*COMMAND, "--mcp", "--memory-dir", str(memory.write({"a.md": "A kestrel."}).root)]
+    options = {"env": memory.env | {"SERVER": json.dumps(server)}, "cwd": PROJECT / ".cache/node", "text": True}
+    assert "A kestrel." in subprocess.check_output(
+        ["node", "--input-type=module"], input=OLD_CLIENT, timeout=60, **options
+    )

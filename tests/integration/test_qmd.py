@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -49,10 +50,24 @@ def test_a_paraphrase_is_found_with_no_set_up(server, memory):
     assert semantic(server, "car maintenance", mode="hybrid", files_only=True)["results"][0] == {"path": "!!!.md"}
     assert semantic(server, "italian food", full=True)["results"][0]["snippet"] == NOTES["🎉.MD"]
     assert paths(semantic(server, "italian food", path="My Notes")) == ["My Notes/Pets (old).md"]
-    for query in ("rm -rf", 'one " quote', "a\r\nhyde: b", "expand: x", "---", "猫", "x " * 1999):
+    for query in ("rm -rf", 'one " quote', "a\r\nhyde: b", "expand: x", "-x-", "猫", "x " * 1999):
         assert semantic(server, query)["results"]
     status = memory.json("--status")
     assert (status["qmd_pending"], status["semantic"]) == (0, "ready") and status["qmd_version"][0].isdigit()
+
+
+def test_other_wordings_reach_the_vectors_and_unrelated_notes_are_no_strong_match(server, memory):
+    for mode in ("semantic", "hybrid"):
+        assert paths(semantic(server, "xqz", also=["automobile wheels", "vehicle repair"], mode=mode))[0] == "!!!.md"
+        assert semantic(server, "quantum chromodynamics", mode=mode)["match"] == "weak"
+        assert semantic(server, "sedan tyres", mode=mode)["match"] == "strong"
+
+
+@pytest.mark.parametrize("shell", [None, "/bin/bash"])
+def test_qmd_is_found_on_a_login_shells_path(memory, shell):
+    (memory.home / ".profile").write_text(f"echo Welcome; PATH={shlex.quote(memory.env['PATH'])}")
+    memory.env |= {"PATH": "/absent", "SHELL": shell}
+    assert paths(semantic(memory, "car maintenance"))[0] == "!!!.md" and memory.json("--status")["qmd"] == "available"
 
 
 def test_an_edit_and_a_delete_are_seen_at_once(server, memory):
@@ -187,6 +202,7 @@ def test_set_up_downloads_the_model_and_resumes(memory):
     assert memory.json("--qmd-setup")["ok"] and sum(sent) < os.path.getsize(os.environ["TEST_MODEL"])
     assert paths(semantic(memory, "car maintenance"))[0] == "!!!.md"
     host.shutdown()
+    host.server_close()
 
 
 class RefusingHost(BaseHTTPRequestHandler):
@@ -202,3 +218,4 @@ def test_a_refused_download_names_the_cause(memory):
     env = {"QMD_EMBED_MODEL": "hf:test/mini-GGUF/mini.gguf", "HF_ENDPOINT": f"http://127.0.0.1:{host.server_port}"}
     assert "Status code: 403" in memory.json("--qmd-setup", env=env)["error"]["message"]
     host.shutdown()
+    host.server_close()
