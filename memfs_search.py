@@ -15,8 +15,8 @@ Each part uses only those above it.
      3 Notes                   frontmatter, dates, and markdown as blocks, pages and sentences
      4 Analysis                text to words and tokens, the same for notes and queries
      5 Index                   all the SQL, and keeping it in step with the files
-     6 Queries                 words to weighted terms; prefixes and typos
-     7 Ranking and snippets    the best notes, and the sentences that answer
+     6 Queries                 wordings to weighted terms; other spellings and typos
+     7 Ranking and snippets    the best notes, the verdict, and the sentences that answer
      8 Processes and QMD       time limits and cancelling; vector search
      9 Git                     commits, the text that they removed, and sync
     10 Commands                filters, search, history, status, and the tool's arguments
@@ -46,30 +46,45 @@ import unicodedata
 import zlib
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from errno import EINVAL, EPIPE
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from heapq import heappop, heappush
-from itertools import accumulate, chain, cycle, filterfalse, groupby, islice, takewhile
+from itertools import accumulate, chain, compress, cycle, filterfalse, groupby, islice, takewhile
+from itertools import count as count_from
 from operator import attrgetter
 from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, realpath
 from stat import S_ISDIR, S_ISREG
-from typing import IO, TYPE_CHECKING, Any, AnyStr, NamedTuple, NoReturn, TypeVar, Union
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subprocess import Popen
     from threading import Thread
+    from typing import IO, Any, AnyStr, NamedTuple, NoReturn, TypeVar
 
     Child = Popen[bytes]
+    T = TypeVar("T")
+else:
+
+    class RecordType(type):
+        """Makes records as typing.NamedTuple does, but unchecked: that saves a sixth of the launcher's time."""
+
+        def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+            fields = members["__annotations__"]
+            defaults = [members.pop(field) for field in fields if field in members]
+            return type(name, (namedtuple(name, fields, defaults=defaults),), members | {"__slots__": ()})
+
+    NamedTuple = type.__new__(RecordType, "NamedTuple", (), {})
+    Any = object
 
 gc.set_threshold(100_000)  # Searching makes many objects and almost no cycles.
 
 # ==== 1. Limits and records ===========================================================================================
 
 TOOL_NAME = "memfs_search"
-VERSION = "1.0.0"
+VERSION = "2.0.0"
 IDENTITY = {"name": TOOL_NAME, "version": VERSION}  # as an MCP server, and as QMD's client
 INDEX_FORMAT = 3  # Raise it when the tables or the analysis of text change.
 
@@ -139,7 +154,8 @@ GUESS_CREDIT = 0.5  # what a word counts for if only a word like it was found
 
 # What a sentence is worth to a snippet.
 CONTEXT_SHARE = 0.7  # of the terms in the headings and items that it stands under
-SPREAD_POWER = 0.25  # A word that is all over a note does not point at the answer in it.
+TITLE_SHARE = 0.6  # A title says what a note is about, but seldom the answer.
+SPREAD_POWER = 0.3  # A word that is all over a note does not point at the answer in it.
 OPENING_BOOST = 1.5  # A note says what matters first.
 OPENING_SENTENCES = 4  # The boost has halved by here.
 NEWEST_ENTRY_BOOST = 2.0  # a log's newest matching entry against its oldest
@@ -147,13 +163,13 @@ CLOSE_CARRY = 0.9  # the share that passes to its neighbour in a paragraph, or t
 LOOSE_CARRY = 0.4  # and across the end of a paragraph
 
 # How a reply spends its characters.
-REPLY_CHARS = 1_350  # on snippets, if there is one likely result
-DOUBT_CHARS = 600  # up to so many more, the less likely the first result is
+REPLY_CHARS = 1_300  # on snippets, if there is one likely result
+DOUBT_CHARS = 800  # up to so many more, the less likely the first result is
 ONE_WORDING_STRETCH = 1.35  # One wording finds the answer's sentence less surely than several.
 WEAK_REPLY_CHARS = 800
 MIN_SNIPPET_CHARS = 240  # With a smaller share, a result gets one line.
-LIKELIHOOD_POWER = 3  # A result is as likely as its score against the best, to this power,
-RANK_DECAY = 0.65  # times this for each result above it.
+LIKELIHOOD_POWER = 4  # A result is as likely as its score against the best, to this power,
+RANK_DECAY = 0.75  # times this for each result above it.
 SECTION_SHARE = 0.7  # A section is shown whole if it leaves some room for matches elsewhere.
 WHOLE_NOTE_STRETCH = 1.25  # A note may overdraw its share so much to be shown whole, which saves opening it.
 
@@ -168,7 +184,6 @@ Json = dict[str, Any]
 Env = Mapping[str, str]
 Fields = dict[str, list[str]]  # frontmatter, with nested keys joined by dots
 Needles = set[str]  # terms, each as it would stand in a page's tokens
-T = TypeVar("T")
 
 
 class MemfsError(Exception):
@@ -331,9 +346,6 @@ class ListedCommit(NamedTuple):
     more_paths: int = 0
 
 
-Item = Union[Result, FileName, ListedNote, ListedCommit]
-
-
 class SearchReport(NamedTuple):
     query: str
     mode: str
@@ -418,12 +430,16 @@ class Done(NamedTuple):
     warnings: Notices = ()
 
 
-ToolReport = Union[SearchReport, StatusReport]
-Report = Union[ToolReport, SyncStatus, SyncDiff, SyncResolved, Done]
-Reply = Callable[[int], ToolReport]  # the report that a budget of so many characters buys
+if TYPE_CHECKING:
+    Item = Result | FileName | ListedNote | ListedCommit
+    ToolReport = SearchReport | StatusReport
+    Report = ToolReport | SyncStatus | SyncDiff | SyncResolved | Done
+    Reply = Callable[[int], ToolReport]  # the report that a budget of so many characters buys
 
 # ---- Text ----
 
+# For the loops that indexing spends its time in, where `re`'s own cache costs a tenth more.
+regex: Callable[[str], re.Pattern[str]] = cache(re.compile)
 UNSAFE = "[\x00-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
@@ -480,11 +496,14 @@ if sys.platform == "win32":
     SAFE_OPEN = os.O_BINARY
     HAS_QMD = False
     KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
+    READ_ACCESS = 0x80000000
+    SHARE_ALL = 7
+    OPEN_EXISTING = 3
+    OPEN_ITSELF = 0x02200000  # even if it is a folder or a link
 
-    def open_shared(path: Any, flags: int, access: int = 0x80000000) -> int:
+    def open_shared(path: Any, flags: int, access: int = READ_ACCESS) -> int:
         """Unlike Python's own way, this keeps nobody from deleting the file. It follows no link."""
-        share_all, existing, itself = 7, 3, 0x02200000
-        handle = KERNEL.CreateFileW(os.fsdecode(path), access, share_all, None, existing, itself, None)
+        handle = KERNEL.CreateFileW(os.fsdecode(path), access, SHARE_ALL, None, OPEN_EXISTING, OPEN_ITSELF, None)
         if handle == -1:
             raise ctypes.WinError(ctypes.get_last_error())
         return msvcrt.open_osfhandle(handle, os.O_RDONLY)
@@ -504,9 +523,8 @@ if sys.platform == "win32":
             return fstat(file.fileno())
 
     def try_lock(descriptor: int) -> None:
-        os.lseek(
-            descriptor, 2**30, os.SEEK_SET
-        )  # A lock here bars reading too, but SQLite stores nothing at this byte.
+        """A lock here bars reading too, so it is on a byte where SQLite stores nothing."""
+        os.lseek(descriptor, 2**30, os.SEEK_SET)
         msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
 
     def kill(child: Child) -> None:
@@ -963,7 +981,7 @@ MONTHS = """
     december dezember décembre diciembre dezembro dicembre
 """.split(",")
 MONTH_NUMBERS = {
-    name: number
+    name: str(number)
     for number, names in enumerate(map(str.split, MONTHS), 1)
     for name in (*names, names[0][:3], names[0][:4])
 }
@@ -977,27 +995,33 @@ SPOKEN_DATE = (
 )
 
 
-def date_readings(text: str) -> Iterator[tuple[str, str, str | int, str]]:
-    """What may be a date: as written, then its year or "x", its month, and its day or 0."""
-    for date in re.finditer(NUMERIC_DATE, text):
+Reading = tuple[str, str, str, str]  # a date as written, then its year or "x", its month, and its day or 0
+
+
+def numeric_dates(text: str) -> Iterator[Reading]:
+    for date in regex(NUMERIC_DATE).finditer(text) if "20" in text or "19" in text else ():
         year, _, month, day, first, separator, second, last_year = date.groups()
         yield date[0], year or last_year, month or second, day or first
         if last_year and (separator != "." or int(second) > 12):  # With dots, the day comes first.
             yield date[0], last_year, first, second
-    for date in re.finditer(SPOKEN_DATE, text):
-        before, name, rest, after, year = date.groups()
-        if name in MONTH_NUMBERS and (before or rest):
-            yield date[0] + rest, year or "x", MONTH_NUMBERS[name], before or after or "0"
+
+
+def spoken_dates(text: str) -> Iterator[Reading]:
+    if not MONTH_NUMBERS.keys().isdisjoint(regex(r"[^\W\d_]{3,}").findall(text)):
+        for date in re.finditer(SPOKEN_DATE, text):
+            before, name, rest, after, year = date.groups()
+            if name in MONTH_NUMBERS and (before or rest):
+                yield date[0] + rest, year or "x", MONTH_NUMBERS[name], before or after or "0"
 
 
 def find_dates(text: str) -> dict[str, str]:
     """Every date in `text` as ISO, with the text that it was read from. 03/04/2026 gives both of its readings."""
-    if not re.search(r"\d", text):
+    if not regex(r"\d").search(text):
         return {}
     text = text.lower() if text.isascii() else re.sub(r"[年月년월] ?", "-", text.lower())
     return {
         f"{year}-{int(month):02}-{int(day):02}".removesuffix("-00"): written
-        for written, year, month, day in date_readings(text)
+        for written, year, month, day in chain(numeric_dates(text), spoken_dates(text))
         if 1 <= int(month) <= 12 and int(day) <= 31
     }
 
@@ -1020,30 +1044,33 @@ SENTENCE_END = (
 )
 LINE_END = r"\n+"
 FIELD_END = r"\n+(?![ \t]|- )"
-LINE_START = r"([ \t]*)([-*+] |\d{1,3}[.)] |\|)?"
-ENTRY_DATE_CHARS = 48  # how far into a line its date may reach
+# Indentation, a list's or table's marker, and what may be a date: in a heading, or else at the start.
+LINE_START = r"([ \t]{,40})([-*+] |\d{1,3}[.)] |\|)?(#\D{,40}\d|\D{,18}\d)?"
+DATE_CHARS = 24
 LINK = r"(?:\]\(<?|\[\[)([^()\[\]<>|#\n]{1,300})"
 # After a data URI's head, or 200 characters of mixed case. % is any character of base64.
 ENCODED = (
     r"((?:data:[\w/+.-]{1,40};base64,|(?<!%)(?=%{,60}[G-Z])(?=%{,60}[g-z])(?=%{,60}\d)(?=(?:%\n?){200}))"
     r"(?:%{60,}\n?)+(?:%*=+)?)"
 ).replace("%", "[A-Za-z0-9+/]")
+BASE64_AS_A = re.sub(b"[A-Za-z0-9+/]", b"a", bytes(range(256)))
 PAGE_SLACK_CHARS = 2_000  # how far a full page runs on to reach the end of a paragraph
 REPEATED_ABOUT = 8  # how much of what a note is about its later pages repeat
 # Kinds of block. A heading's is its level, and those up to TABLE_HEADER sort as they nest.
 TITLE, TABLE_HEADER, BASE64, CODE, FIELD, PROSE = "07bcfp"
+SENTENCE_ENDS = {PROSE: SENTENCE_END, FIELD: FIELD_END}
 Block = tuple[str, str]  # a kind, and text
 
 
 class Note(NamedTuple):
     path: str
-    fields: Fields
-    about: list[str]  # its dates, path, title and frontmatter values, but not the keys
-    day: str  # the first date in its path or frontmatter that is whole and unambiguous
-    description: str
-    title: str
-    conflict: bool
-    blocks: list[Block]  # They add up to the file.
+    blocks: list[Block]  # They add up to the file. The first is the frontmatter.
+    fields: Fields = {}
+    about: list[str] = []  # its dates, path, title and frontmatter values, but not the keys
+    day: str = ""  # the first date in its path or frontmatter that is whole and unambiguous
+    description: str = ""
+    title: str = ""
+    conflict: bool = False
 
 
 class Draft(NamedTuple):
@@ -1108,27 +1135,32 @@ def date_words(date: str) -> str:
     return " ".join([*tokens, MONTHS[int(month) - 1].split()[0].title(), *(number.lstrip("0") for number in day)])
 
 
+def own_day(readings: list[dict[str, str]]) -> str:
+    for dates in readings:
+        day, *others = list(filter(is_whole_date, dates)) or [""]
+        if day and not others:
+            return day
+    return ""
+
+
+def has_conflict(text: str) -> bool:
+    return "<<<<<<<" in text and all(re.search(f"(?m)^{mark}{{7}}(?: |$)", text) for mark in "<>")
+
+
 def parse_note(path: str, text: str) -> Note:
     fields, body_start = split_frontmatter(text) if is_note_name(path) else ({}, 0)
     body: Iterable[Block] = cut_blocks(text[body_start:]) if is_note_name(path) else [(CODE, text)]
-    if any(len(chunk) >= 60 for chunk in text.split()):
+    if b"a" * 60 in encode(text).translate(BASE64_AS_A):  # The pattern alone would slow indexing by a tenth.
         body = set_base64_apart(body)
     blocks = [(FIELD, text[:body_start]), *(block for block in body if block[1])]
-    dates: list[str] = []
-    day = ""
-    for source in (path, *fields.get("date", ())[:1]):
-        readings = find_dates(source)
-        dates += readings
-        days = list(filter(is_whole_date, readings))
-        if len(days) == 1 and not day:
-            day = days[0]
+    readings = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
     title = take_title(blocks)
-    conflict = "<<<<<<<" in text and all(re.search(f"(?m)^{mark}{{7}}(?: |$)", text) for mark in "<>")
     name = without_extension(path)
-    tags = [f"#{tag.lstrip('#')}" for value in fields.get("tags", ()) for tag in re.findall("[^ ,]+", value)]
-    about = [*map(date_words, dates), name, name.rpartition("/")[2], title, *chain(*fields.values()), *tags]
+    tags = ["#" + tag for value in fields.get("tags", ()) for tag in re.findall("[^ ,#][^ ,]*", value)]
+    about = [*map(date_words, chain(*readings)), name, name.rpartition("/")[2], title, *chain(*fields.values()), *tags]
     about = cut_sentences("\n".join(about).replace("\0", " "), LINE_END)
-    return Note(path, fields, about, day, ", ".join(fields.get("description", ())), title, conflict, blocks)
+    description = ", ".join(fields.get("description", ()))
+    return Note(path, blocks, fields, about, own_day(readings), description, title, has_conflict(text))
 
 
 def splits_character(text: str, cut: int) -> bool:
@@ -1153,7 +1185,7 @@ def cut_sentences(text: str, boundary: str = SENTENCE_END) -> list[str]:
     """Pieces of at most SENTENCE_CHARS that add up to `text`."""
     sentences = []
     start = 0
-    for end in [*map(re.Match.end, re.compile(boundary).finditer(text, 1)), len(text)]:
+    for end in [*map(re.Match.end, regex(boundary).finditer(text, 1)), len(text)]:
         while start < end:
             cut = end if end - start <= SENTENCE_CHARS else clean_cut(text, start, start + SENTENCE_CHARS)
             sentences.append(text[start:cut])
@@ -1167,9 +1199,7 @@ def sentences_of(blocks: Iterable[Block]) -> tuple[str, list[str]]:
     sentences = []
     for kind, block in blocks:
         is_short = kind == BASE64 or (kind <= TABLE_HEADER and len(block) <= SENTENCE_CHARS)
-        pieces = (
-            [block] if is_short else cut_sentences(block, {PROSE: SENTENCE_END, FIELD: FIELD_END}.get(kind, LINE_END))
-        )
+        pieces = [block] if is_short else cut_sentences(block, SENTENCE_ENDS.get(kind, LINE_END))
         kinds += kind * len(pieces)
         sentences += pieces
     return kinds or PROSE, sentences or [""]
@@ -1181,7 +1211,7 @@ def page_end(text: str, full_at: int) -> int:
     if len(text) <= limit:
         return len(text)
     for boundary in ("\n\n+", LINE_END, SENTENCE_END):
-        if found := re.compile(boundary).search(text, full_at, limit):
+        if found := regex(boundary).search(text, full_at, limit):
             return found.end()
     return clean_cut(text, full_at, limit)
 
@@ -1213,26 +1243,27 @@ def cut_pages(note: Note, line: int = 1) -> Iterator[Draft]:
     yield draft._replace(is_last=True)
 
 
-def outline(kinds: str, sentences: list[str]) -> tuple[list[int], dict[int, list[str]]]:
+def outline(kinds: str, sentences: list[str]) -> tuple[list[int], dict[int, Collection[str]]]:
     """What each sentence stands under, and the dates of the sentences that open a log's entries."""
     parents = []
-    dates = {}
+    dates: dict[int, Collection[str]] = {}
     open_lines = [(-1, -1)]  # the depth and number of each
-    starts_line = True
+    line_start = regex(LINE_START).match
+    before = "\n"
     for number, (kind, sentence) in enumerate(zip(kinds, sentences)):
-        if starts_line and kind not in (FIELD, CODE, BASE64):
-            indent, marker = re.findall("^" + LINE_START, sentence[:ENTRY_DATE_CHARS])[0]
-            depth = int(kind) if kind < TABLE_HEADER else 8 + 2 * len(indent) + bool(marker and kind == PROSE)
+        if before[-1] == "\n" and kind not in (FIELD, CODE, BASE64) and (start := line_start(sentence)):
+            indent, marker, digit = start.groups()
+            depth = int(kind) if kind < TABLE_HEADER else 8 + 2 * len(indent) + (bool(marker) and kind == PROSE)
             while open_lines[-1][0] >= depth:
                 open_lines.pop()
             parents.append(open_lines[-1][1])
             open_lines.append((depth, number))
-            if not sentence[:1].isalpha() and (found := find_dates(sentence[:ENTRY_DATE_CHARS])):
-                dates[number] = list(found)
+            if digit and (marker or not sentence[0].isalpha()):
+                dates[number] = find_dates(sentence[: start.end() + DATE_CHARS])
         else:
             parents.append(open_lines[-1][1])
-        starts_line = sentence.endswith("\n")
-    return parents, dates
+        before = sentence
+    return parents, {number: found for number, found in dates.items() if found}
 
 
 def heading_trail(page: Page, sentence: int) -> str:
@@ -1274,14 +1305,19 @@ OPTIONAL_MARK = (
 PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", "' ' ' - - - o O l L d D i ae Ae oe Oe".split()))
 PLAIN_FORMS.update(zip("\u064a\u0649\u0643\u0629", "\u06cc\u06cc\u06a9\u0647"))  # Arabic and Persian yeh, kaf and heh
 LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a letter.
-COMPOUND = rf"((?<!{LETTER})(?:--?|__|[.#@$]))?({LETTER}+(?:[-_./:@'&]{{1,3}}{LETTER}+)*)(\+\+|#(?!{LETTER}))?"
+LETTERS = LETTER + "+"
+COMPOUND = (
+    rf"((?<!{LETTER})(?:--?|__|[.#@$]))?([vV](?=\d+\.\d))?"
+    rf"({LETTERS}(?:[-_./:@'&]{{1,3}}{LETTERS})*)(\+\+|#(?!{LETTER}))?"
+)
 CONTRACTION = rf"(?i)'(?:s|re|ve|ll|d|m)(?!{LETTER})|(?<=n)'(?=t)"
-# Colour codes as in pasted logs, inline tags, escapes, and emphasis inside a word.
+# Colour codes as in pasted logs, inline tags, escapes, emphasis inside a word, and entities.
 UNSEEN = (
     r"\x1b\[[\d;]{0,40}[A-Za-z]|(?i:</?(?:su[bp]|[bius]|em|strong|span|mark|code|wbr)>)"
-    r"|\\(?=[_*#-])|\*\*|\*(\w{1,40})\*"
+    r"|\\(?=[_*#-])|\*\*|\*(\w{1,40})\*|&#?\w{1,12};"
 )
-NAME_LIKE = "(?!AND|OR|NOT)[A-Z]{2,}|Will|May"  # ways to write a stop word that make it a name
+# Stop words written as names: IT, US, Will.
+NAMES = {"Will", "May", *map(str.upper, STOP_WORDS)} - {"A", "I", "AND", "OR", "NOT"}
 GROUPED_NUMBER = r"\b\d{1,3}(?:,\d{3}){1,5}\b"
 CAMEL_PART = r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
 WRAPPING = "\"'`*,;:!?()[]{}<>|"
@@ -1317,29 +1353,33 @@ class CharacterFolds(dict[int, str]):
 FOLDS = CharacterFolds()
 
 
+def as_seen(markup: re.Match[str]) -> str:
+    if markup[0][0] != "&":
+        return markup[1] or ""
+    import html
+
+    return html.unescape(markup[0])
+
+
 def fold(text: str) -> str:
     """What a reader sees, without accents, and with spaces around each emoji and character of an unspaced script."""
-    text = re.sub(UNSEEN, r"\1", text)
-    if "&" in text and ";" in text:
-        import html
-
-        text = re.sub(r"&#?\w{1,12};", lambda entity: html.unescape(entity[0]), text)
+    text = regex(UNSEEN).sub(as_seen, text)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.replace("™", " ")).translate(FOLDS)
     return re.sub(CONTRACTION, "", text) if "'" in text else text
 
 
 def is_plain_word(word: str) -> bool:
-    return word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper() or word.islower()))
+    return (word.islower() or word.istitle() or word.isupper()) if word.isalpha() else word.isdigit()
 
 
 def word_forms(word: str) -> list[str]:
     """parseLabel, HTTPServer and sha256 have parts; a word or a hash has none. A $ tells IT from it."""
-    if word.lower() in STOP_WORDS and re.fullmatch(NAME_LIKE, word):
+    if word in NAMES:
         return [word.lower() + "$"]
     if is_plain_word(word) or not word.isascii():
         return []
-    parts = [part.lower() for part in re.findall(CAMEL_PART, word)]
+    parts = [part.lower() for part in regex(CAMEL_PART).findall(word)]
     is_hash = sum(map(str.isdigit, parts)) > 1 or (len(parts) > 2 and (word.islower() or word.isupper()))
     return [] if is_hash or len(parts) < 2 else [*parts, "^".join(parts)]  # The last tells parseLabel from parse_label.
 
@@ -1347,34 +1387,33 @@ def word_forms(word: str) -> list[str]:
 def whole_forms(whole: str) -> list[str]:
     """What an identifier can be asked for by, besides its words: e-mail is also email, and #a/b also #a."""
     if "/" in whole:
-        return [whole, *chain(*(whole_forms(part) for part in whole.split("/") if re.search("[.#]", part)))]
-    joined = "".join(re.findall(LETTER, whole))
+        return [whole, *chain(*(whole_forms(part) for part in whole.split("/") if "." in part or "#" in part))]
+    joined = "".join(regex(LETTERS).findall(whole))
     return [whole, joined + "$" * (joined in STOP_WORDS)] if whole[0].isalpha() else [whole]
 
 
 def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
     """The words in a run of non-spaces, and its extras: identifiers as a whole, and camelCase in parts."""
     bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".")
-    if bare.isascii() and is_plain_word(bare) and bare.lower() not in STOP_WORDS:  # nearly all
+    if bare.isascii() and is_plain_word(bare) and bare not in NAMES:  # nearly all
         return [bare.lower()], []
     text = fold(chunk)
-    words = []
-    extras = [number.replace(",", "") for number in re.findall(GROUPED_NUMBER, text)]
-    for sigil, compound, suffix in re.findall(COMPOUND, text):
-        if re.match(r"[vV]\d+\.", compound):
-            extras.append(compound.lower())
-            compound = compound[1:]
-        pieces = re.findall(LETTER + "+", compound)
+    words: list[str] = []
+    extras = [number.replace(",", "") for number in regex(GROUPED_NUMBER).findall(text)] if "," in bare else []
+    for sigil, version, compound, suffix in regex(COMPOUND).findall(text):
+        pieces = regex(LETTERS).findall(compound)
         pieces[-1] += suffix
-        for piece in pieces:
-            words.append(piece.casefold())
-            extras += word_forms(piece)
+        words += map(str.casefold, pieces)
+        extras += chain(*map(word_forms, pieces))
         if sigil or len(pieces) > 1:
             extras += whole_forms((sigil + compound + suffix).casefold())
+        if version:
+            extras.append("v" + compound.casefold())
     return words, extras
 
 
-def words_of(text: str) -> list[str]:
+@lru_cache
+def words_of(text: str) -> Sequence[str]:
     return [word for chunk in text.split() for word in split_chunk(chunk)[0]]
 
 
@@ -1396,7 +1435,7 @@ IRREGULAR_FORMS = dict(
 )
 
 
-@lru_cache
+@cache
 def stemmer() -> sqlite3.Connection:
     """FTS5's Porter stemmer, which can only be reached by indexing words and reading the index."""
     db = sqlite3.connect(":memory:")
@@ -1429,8 +1468,10 @@ def tokens_of(words: Iterable[str]) -> dict[str, str]:
     return tokens
 
 
-def stem_of(token: str) -> str:
-    return token[: token.find("~") + 1 or None]
+def any_ending(tokens: str) -> str:
+    """Without the last token's ending, which leaves a prefix of every word with that stem."""
+    stem, mark, ending = tokens.rpartition("~")
+    return stem + mark if mark and ending.count(" ") == 1 else tokens
 
 
 class Analyser:
@@ -1440,24 +1481,26 @@ class Analyser:
 
     def __init__(self) -> None:
         self.words: dict[str, str] = {}
-        self.chunks = {self.BREAK: (self.BREAK + self.ASIDE) * 2}
+        self.numbers = defaultdict[str, int](count_from(1).__next__, {self.BREAK: 0})  # of chunks, as they are met
+        self.chunks = [(self.BREAK + self.ASIDE) * 2]  # the tokens of each, by number
 
-    def learn(self, chunks: set[str]) -> None:
+    def learn(self, chunks: list[str]) -> None:
         splits = list(map(split_chunk, chunks))
         self.words |= tokens_of(set(chain(*chain(*splits))).difference(self.words))
         token = self.words.__getitem__
         for chunk, (words, extras) in zip(chunks, splits):
-            self.chunks[chunk] = "".join(map(token, words))
+            tokens = "".join(map(token, words))
             if chunk.startswith("~~"):  # Struck out, it matches by its stem alone, and so counts for less.
-                self.chunks[chunk] = self.chunks[chunk].replace("~", "~~")
+                tokens = tokens.replace("~", "~~")
             if extras:
-                self.chunks[chunk] += self.ASIDE + STOP + "".join(map(token, extras)) + self.ASIDE
+                tokens += self.ASIDE + STOP + "".join(map(token, extras)) + self.ASIDE
+            self.chunks.append(tokens)
 
     def analyse(self, sentences: Iterable[str]) -> Iterator[tuple[str, str]]:
         """The tokens of each sentence's words, and of its extras. A space follows every token."""
-        chunks = f" {self.BREAK} ".join(sentences).split()
-        self.learn(set(filterfalse(self.chunks.__contains__, chunks)))
-        pieces = "".join(map(self.chunks.__getitem__, chunks)).split(self.ASIDE)
+        numbers = list(map(self.numbers.__getitem__, f" {self.BREAK} ".join(sentences).split()))
+        self.learn(list(islice(reversed(self.numbers), len(self.numbers) - len(self.chunks)))[::-1])
+        pieces = "".join(map(self.chunks.__getitem__, numbers)).split(self.ASIDE)
         return zip("".join(pieces[::2]).split(self.BREAK), "".join(pieces[1::2]).split(self.BREAK))
 
 
@@ -1473,20 +1516,24 @@ class Layout(NamedTuple):
     days: list[int]
 
 
+def mark_struck(sentences: list[str]) -> list[str]:
+    """The analyser sees one chunk at a time, so each that is struck out gets the mark."""
+    text = "\0".join(sentences)
+    if "~~" not in text:
+        return sentences
+    return re.sub(STRUCK, lambda struck: re.sub(r"(?<=[\s\0])(?=\w)", "~~", struck[0]), text).split("\0")
+
+
 def lay_out(draft: Draft) -> Layout:
     kinds, sentences = sentences_of(draft.lead + draft.blocks)
     parents, dates = outline(kinds, sentences)
-    readable = ["" if kind == BASE64 else sentence for kind, sentence in zip(kinds, sentences)]
-    if "~~" in (text := "\0".join(readable)):  # The analyser sees one chunk at a time, so each gets the mark.
-        readable = re.sub(STRUCK, lambda struck: re.sub(r"(?<=\s)(?=\w)|(?<=\0)(?=\w)", "~~", struck[0]), text).split(
-            "\0"
-        )
+    readable = mark_struck(["" if kind == BASE64 else sentence for kind, sentence in zip(kinds, sentences)])
     for number in range(kinds.count(FIELD)):
         readable[number] = re.sub(PLAIN_KEY, " ", sentences[number])
     days = [0] * len(kinds)
     for number, found in dates.items():
         readable[number] += " " + " ".join(map(date_words, found))
-        days[number] = int(found[0].replace("-", "").replace("x", ""))
+        days[number] = int(min(found).replace("-", "").replace("x", ""))
     for number, parent in enumerate(parents if dates else ()):
         if parent >= 0:
             days[number] = days[number] or days[parent]
@@ -1607,18 +1654,19 @@ def is_blob(data: bytes, blob: str) -> bool:
     import hashlib
 
     algorithm = hashlib.sha1 if len(blob) == 40 else hashlib.sha256
-    forms = (data, data.replace(b"\r\n", b"\n"))
+    forms = {data, data.replace(b"\r\n", b"\n")}
     return any(algorithm(b"blob %d\0%b" % (len(form), form)).hexdigest() == blob for form in forms)
 
 
 # ---- Tables ----
 
-MAX_REMEMBERED_CHUNKS = 60_000
+MAX_REMEMBERED_WORDS = 20_000
+MAX_REMEMBERED_CHUNKS = 100_000
 BATCH_CHARS = 100_000  # analysed together
 SPELLING_LETTERS = range(2, 41)  # the words that one which occurs nowhere can fall back on
 Commits = set[tuple[bytes, str, str]]  # each committed file's path, its blob, and the date of its last commit
 SCHEMA = """
-    PRAGMA page_size=16384;
+    PRAGMA page_size=8192;
     BEGIN;
     CREATE TABLE head (signature);
     INSERT INTO head VALUES ('');
@@ -1642,12 +1690,13 @@ SCHEMA = """
     CREATE TABLE pages (id INTEGER PRIMARY KEY, note, number, is_last, first_line, digest);
     CREATE INDEX pages_by_note ON pages (note, number);
     CREATE INDEX second_pages ON pages (note) WHERE number = 1;
+    CREATE VIEW long_notes AS SELECT note FROM pages WHERE number = 1;
     -- Apart from `pages`, which every match is joined to.
     CREATE TABLE texts (id INTEGER PRIMARY KEY, start, text, kinds, about, tokens, cuts, token_cuts, parents, days);
     CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
     CREATE INDEX spellings_by_ending ON spellings (ending);
     CREATE VIRTUAL TABLE fts USING fts5(about, tokens, content='', tokenize="ascii tokenchars '-_./:@''&#$+^~'");
-    INSERT INTO fts (fts, rank) VALUES ('hashsize', 8000000);  -- bytes gathered before a write: fewer segments to merge
+    INSERT INTO fts (fts, rank) VALUES ('hashsize', 2000000);  -- bytes gathered before a write: fewer segments to merge
     COMMIT;
 """
 
@@ -1748,24 +1797,26 @@ class Tables:
         return entry_from(row[:9]), Page._make([*row[9:-4], *map(partial(array, "i"), row[-4:])])
 
     def notes_with(self, alternatives: list[Needles]) -> dict[int, bytes]:
-        """The id and path of the notes that hold a term from each set, on whichever of their pages."""
+        """The id and path of the notes that hold a term from each set: on one page or, if they are long, on several."""
         if not (alternatives and all(alternatives)):
             return {}
-        each = ["SELECT note FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ?"] * len(alternatives)
-        sql = f"SELECT id, path FROM notes WHERE id IN ({' INTERSECT '.join(each)})"
-        return dict(self.rows(sql, *map(fts_any, alternatives)))
+        notes = "SELECT note FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ?"
+        in_long = f"{notes} AND +fts.rowid IN (SELECT id FROM pages WHERE note IN long_notes)"
+        apart = list(map(fts_any, alternatives)) if self.rows("SELECT 1 FROM long_notes LIMIT 1") else []
+        sql = " UNION ".join(filter(None, [" INTERSECT ".join([in_long] * len(apart)), notes]))
+        return dict(self.rows(f"SELECT id, path FROM notes WHERE id IN ({sql})", *apart, fts_all(alternatives)))
 
     def pages_with(self, note_id: int, alternatives: list[Needles]) -> list[int]:
         sql = "SELECT id FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ? AND +note = ?"
         return self.column(sql, fts_all(alternatives), note_id)
 
-    def texts_with(self, piece: str, needles: Iterable[str]) -> Iterator[tuple[Entry, int, str]]:
-        """The first line and whole text of each note that may hold an ASCII piece, and these terms. In path order."""
-        match = fts_all(zip(needles))
+    def texts_with(self, piece: str, phrases: Iterable[Iterable[str]]) -> Iterator[tuple[Entry, int, str]]:
+        """The first line and whole text of each note that may hold an ASCII piece and these runs of terms, by path."""
+        match = " AND ".join(" + ".join(map(fts_any, zip(needles))) for needles in phrases)
         pages = "(SELECT rowid AS id FROM fts WHERE fts MATCH :match) CROSS JOIN pages USING (id)" if match else "pages"
         sql = f"""SELECT * FROM entries WHERE id IN (
                 SELECT note FROM {pages} CROSS JOIN texts USING (id) WHERE text LIKE :piece ESCAPE '!'
-                UNION SELECT note FROM pages WHERE number = 1)  -- The piece may straddle two pages.
+                UNION SELECT note FROM long_notes)  -- The piece may straddle two pages.
             ORDER BY path, id"""
         values = {"match": match, "piece": "%" + re.sub("[%_!]", r"!\g<0>", piece) + "%"}
         for note in map(entry_from, self.db.execute(sql, values).fetchall()):
@@ -1784,9 +1835,11 @@ class Tables:
         return min(named.values()) if len(named) == 1 and "/" not in target else None
 
     def spelled_like(self, word: str) -> list[str]:
-        """Words that start or end as `word` does, since one edit cannot change both. They may outlive their notes."""
-        sql = "SELECT word FROM spellings WHERE word BETWEEN ? AND ? OR ending = ?"
-        return self.column(sql, word[:2], word[:2] + chr(sys.maxunicode), word[-3:])
+        """What may be another form of `word`: one edit cannot change both its ends. Words outlive their notes here."""
+        sql = """SELECT word FROM spellings WHERE (word BETWEEN :start AND :start || char(1114111) OR ending = :ending)
+            AND (abs(length(word) - length(:word)) <= 2 OR instr(word, substr(:word, 1, 4)) OR instr(word, :word)
+                OR instr(:word, word))"""
+        return [other for (other,) in self.db.execute(sql, {"word": word, "start": word[:2], "ending": word[-3:]})]
 
 
 class Writer:
@@ -1796,7 +1849,6 @@ class Writer:
         self.tables = tables
         self.run = tables.rows
         self.analyser = Analyser()
-        self.saved_words = 0
         self.waiting: dict[int, Draft] = {}  # by page id
         self.waiting_chars = 0
 
@@ -1829,16 +1881,17 @@ class Writer:
             self.insert("fts (rowid, about, tokens)", page_id, page.about, page.tokens)
         self.waiting.clear()
         self.waiting_chars = 0
-        if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
+        if len(self.analyser.words) > MAX_REMEMBERED_WORDS or len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
             self.save_spellings()
-            self.analyser = Analyser()
-            self.saved_words = 0
 
     def save_spellings(self) -> None:
-        new = filter(str.isalpha, islice(self.analyser.words, self.saved_words, None))
-        rows = [(word, word[-3:]) for word in sorted(new) if len(word) in SPELLING_LETTERS]
+        """Moves the analyser's words into the tables, which also bounds its memory."""
+        words = sorted(filter(str.isalpha, self.analyser.words))
+        rows = [(word, word[-3:]) for word in words if len(word) in SPELLING_LETTERS]
         self.tables.db.executemany("INSERT OR IGNORE INTO spellings VALUES (?, ?)", rows)
-        self.saved_words = len(self.analyser.words)
+        self.analyser.words.clear()
+        if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
+            self.analyser = Analyser()
 
     def commit(self) -> None:
         self.flush()
@@ -2100,11 +2153,12 @@ class Index:
 MAX_PHRASE_WORDS = 32
 MAX_NUMBER_CHARS = 24
 MIN_PREFIX_LETTERS = 4
-MIN_TYPO_LETTERS = 6
-TWO_TYPOS_LETTERS = 9
+MIN_TAIL_LETTERS = 7
+MIN_TYPO_LETTERS = (6, 9)  # for one typo, and for two
 SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
 PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
-HASH = r"(?!\d+$)[\da-f]{7,}"
+MAY_BE_PREFIX = r"[^\d+#]{4,}|(?!\d+$)[\da-f]{7,}"  # a word, or the start of a hash
+NEIGHBOURS = r"(?<!\S)(\w+) (?=(\w+)\W*(?!\S))"  # two words, neither part of an identifier
 QUOTE_MARKS = '"“”„«»「」'
 # How people ask, rather than what they ask about.
 ASKING_WORDS = """anything currently know kind latest mention newest please recall remember said say something tell
@@ -2113,21 +2167,20 @@ ASKING_WORDS = """anything currently know kind latest mention newest please reca
 LANGUAGES = """
     der die das und ist ein eine nicht mit den im von zu auf fur dem des ich wo wie wer wann warum welche welcher mein
         meine meinen hat habe haben sind war wird wir sie es er bei nach aus einen einem zum zur oder uber,
-    le la les de et est un une des du que pas dans pour je il ou qui quel quelle quand comment quoi ce cette mon ma
-        mes sur avec au aux en ne se sont ai nous elle l d j qu pourquoi,
-    el la los las de y que en un una es del por con para se donde cual cuando como quien cuanto mi mis su al lo esta
-        hay,
-    o os de do da que e em um uma para com nao na dos das ao por onde qual quando como quem quanto meu minha eu foi
-        esta se nos nas ele ela tem sobre pelo pela,
-    il la di che e un una per con non le gli del della dove quale quando chi cosa mio mia sono ho si al nel lo da,
+    le la les de et est un une des du que pas dans pour je il ou qui quel quelle quand comment quoi ce cette mon ma mes
+        sur avec au aux en ne se sont ai nous elle l d j qu pourquoi,
+    el la los las de que en un una es y del por con para se donde cual cuando como quien cuanto mi mis su al lo esta,
+    os de da que em um uma para com nao o e do na dos das ao por onde qual quando como quem quanto meu minha eu foi esta
+        se nos nas ele ela tem sobre pelo pela,
+    il la di che un una per con non le e gli del della dove quale quando chi cosa mio mia sono ho si al nel lo da,
     de het een en van dat niet op te met voor ik waar wat wie wanneer hoe mijn zijn er heb heeft aan bij,
     och att det som en ett ar pa av med inte jag var vad vem nar hur min mitt har till den,
-    w z na nie sie jest ze jak gdzie kiedy kto co czy moj moja dla od po,
+    na nie sie jest ze jak od po dla czy w z gdzie kiedy kto co moj moja,
     ve bir bu ile icin de da ne nerede nasil kim mi benim,
     ja ei se etta oli missa mika milloin kuka minun kanssa,
-    и в не на что с по как где когда кто какои мои моя я у это для из о к
+    не на что по как это для из где когда и в с кто какои мои моя я у о к
 """.split(",")
-LANGUAGE_WORDS = 12  # so many of a language's first words show that a note is written in it
+LANGUAGE_WORDS = 10  # so many of a language's first words show that a note is written in it
 FOREIGN_ENDINGS = "aeiomnsаеиоуыьэюя"  # Many languages inflect by them, and Porter knows only English.
 # What tells spellings of one word apart: colour, centre, licence, catalogue, organise, grey, and Koeln.
 SPELLING_HABITS = (
@@ -2160,7 +2213,7 @@ class Clue(NamedTuple):
 
 class Query(NamedTuple):
     weights: dict[str, float]  # by needle
-    admitting: Needles
+    admitting: dict[str, int]  # the terms that make a note a result, and how many pages hold each
     wordings: list[list[Clue]]  # the query's own comes first
     apart: dict[str, str]  # for two words written as one: the same words as a phrase
     quoted: list[str]
@@ -2253,25 +2306,17 @@ def within_edits(first: str, second: str, edits: int) -> bool:
     return any(within_edits(*rest, edits - 1) for rest in rests)
 
 
-def is_tail(short: str, long: str, is_foreign: Callable[[], bool]) -> bool:
-    """Whether a word is the end of a compound, or lacks an article. In English, rent is no part of different."""
-    if len(short) < 3 or not long.endswith(short):
-        return False
-    if re.match(ARTICLED_SCRIPT, long):
-        return len(long) - len(short) <= 3
-    return len(long) - len(short) >= 3 and (len(short) > MIN_TYPO_LETTERS or (len(short) > 3 and is_foreign()))
-
-
-def remoteness(word: str, other: str, is_foreign: Callable[[], bool]) -> int:
-    """1 or 2 for so many typos, 3 for another ending or the end of a compound, and 0 if they are not alike."""
+def is_other_ending(word: str, other: str) -> bool:
     same = len(os.path.commonprefix([word, other])) if word[:4] == other[:4] else 0
-    if len(word) >= MIN_TYPO_LETTERS and len(set(word).symmetric_difference(other)) <= 3:
-        if within_edits(word, other, 1):
-            return 1
-        if len(word) >= TWO_TYPOS_LETTERS and within_edits(word, other, 2):
-            return 2
-    has_other_ending = len(word) > 4 and same >= 0.7 * len(word) and (len(other) - same <= 3 or same == len(word))
-    return 3 * (has_other_ending or is_tail(word, other, is_foreign) or is_tail(other, word, is_foreign))
+    return len(word) > 4 and same >= 0.7 * len(word) and (len(other) - same <= 3 or same == len(word))
+
+
+def is_tail(short: str, long: str, min_letters: int = MIN_TAIL_LETTERS) -> bool:
+    """Whether a word is the end of a compound, or lacks an attached article."""
+    head = long.removesuffix(short)
+    if re.match(ARTICLED_SCRIPT, long):
+        return len(head) <= 3 <= len(short) and head != long
+    return len(head) >= 3 and len(short) >= min_letters and head != long
 
 
 # ---- From keywords to weighted terms ----
@@ -2284,234 +2329,240 @@ class Lexicon:
         self.tables = tables
         self.pages = tables.page_count()
         self.tokens: dict[str, str] = {}
-        self.counts: dict[str, int] = {}
-        self.spelled_like = lru_cache(tables.spelled_like)
+        self.count = cache(lambda needle: tables.count([needle]))
+        self.spelled_like = cache(tables.spelled_like)
 
     def learn(self, words: Iterable[str]) -> None:
-        if new := set(words).difference(self.tokens):
+        """Stemming many words takes little longer than one."""
+        if new := list(filterfalse(self.tokens.__contains__, words)):
             self.tokens |= tokens_of(new)
 
-    def needle(self, words: Sequence[str], as_typed: bool = False) -> str:
-        """A phrase as it stands in a page's tokens. Unless `as_typed`, its last word may have any ending."""
+    def typed(self, *words: str) -> str:
+        """The needle for a word or phrase as it was typed."""
         self.learn(words)
-        *first, last = map(self.tokens.__getitem__, words[:MAX_PHRASE_WORDS])
-        return "".join([" ", *first, last if as_typed else stem_of(last)])
+        return " " + "".join(map(self.tokens.__getitem__, words[:MAX_PHRASE_WORDS]))
 
-    def count(self, needle: str) -> int:
-        if needle not in self.counts:
-            self.counts[needle] = self.tables.count([needle])
-        return self.counts[needle]
+    def stemmed(self, *words: str) -> str:
+        """The same, except that the last word may have any ending."""
+        return any_ending(self.typed(*words))
 
     def rarity(self, count: int) -> float:
         """BM25's IDF, in the form that stays above zero for a word found in most notes."""
         return math.pow(math.log(1 + (self.pages - count + 0.5) / (count + 0.5)), RARITY_POWER)
 
-    def is_written_in(self, language: list[str], words: Collection[str]) -> bool:
+    def is_written_in(self, language: str, words: Collection[str]) -> bool:
         """Whether most pages that hold these words hold the language's commonest ones too."""
-        common = {word for word in language[:LANGUAGE_WORDS] if len(word) > 1}.difference(words, STOP_WORDS)
+        common = set(language.split()[:LANGUAGE_WORDS]).difference(words, STOP_WORDS)
         self.learn([*words, *common])
-        own, others = ({self.needle([word], True) for word in group} for group in (words, common))
-        return 2 * self.tables.count(own, others) > self.tables.count(own)
-
-    def is_foreign(self, word: str) -> bool:
-        return any(self.is_written_in(language.split(), [word]) for language in LANGUAGES)
+        own = list(map(self.typed, words))
+        return 2 * self.tables.count(own, map(self.typed, common)) > self.tables.count(own)
 
     def foreign_stop_words(self, words: set[str]) -> set[str]:
         """Those of each language that the words are in: by their number, or by the company they keep in the notes."""
         found: set[str] = set()
-        for language in map(str.split, LANGUAGES):
-            shared = words.intersection(language)
+        for language in LANGUAGES:
+            shared = words.intersection(language.split())
             if len(shared) > max(1, len(words & STOP_WORDS)) or (shared and self.is_written_in(language, shared)):
-                found.update(language)
+                found.update(language.split())
         return found
 
-    def groupings(self, digits: str, before: Sequence[str] = ()) -> Iterator[list[str]]:
-        """The ways in which notes group a number: 12.500, 020 7946 0857."""
+    def groupings(self, digits: str, *before: str) -> Iterator[str]:
+        """Needles for the ways in which notes group a number: 12.500, 020 7946 0857."""
         for size in range(2 if before else 1, len(digits) + 1):
-            groups = [*before, digits[:size]]
-            if self.count(self.needle(groups)):
-                yield from self.groupings(digits[size:], groups) if digits[size:] else [groups]
+            needle = self.typed(*before, digits[:size])
+            if self.count(needle):
+                yield from self.groupings(digits[size:], *before, digits[:size]) if digits[size:] else [needle]
 
     def number_spellings(self, text: str) -> Iterator[str]:
         """Needles for the same number grouped otherwise, or with other leading zeros; and for v7, those of v7.1."""
-        if re.fullmatch(r"\d{1,4}(?:[ .,'-]?\d{3})+[\d .,'-]*", text) and len(text) <= MAX_NUMBER_CHARS:
-            yield from map(self.needle, self.groupings(re.sub(r"\D", "", text)))
+        if len(text) > MAX_NUMBER_CHARS:
+            return
+        if re.fullmatch(r"\d{1,4}(?:[ .,'-]?\d{3})+[\d .,'-]*", text):
+            yield from self.groupings(re.sub(r"\D", "", text))
         if number := re.fullmatch(r"([^\d.]*)0*(\d+)([^.]*)", text):
-            yield from (self.needle(words_of(number[1] + number[2].zfill(width) + number[3])) for width in range(1, 5))
+            for width in range(1, 5):
+                yield self.stemmed(*words_of(number[1] + number[2].zfill(width) + number[3]))
         if re.fullmatch(r"[vV]\d+", text):
             yield f" {text.lower()}."
 
     def word_spellings(self, word: str) -> Iterator[str]:
         """Needles for the same word written apart, or as another country spells it."""
         others = self.spelled_like(word)
-        for cut in range(2, len(word) - 1):
-            if word[:cut] in others and (word[cut:] in others or len(word) - cut == 2):
-                yield self.needle([word[:cut], word[cut:]])
-        plain = re.sub(SPELLING_HABITS, "", word)
-        for other, its_plain in zip(others, re.sub(SPELLING_HABITS, "", " ".join(others)).split(" ")):
-            if its_plain == plain and len(word) > 3 < len(other):
-                yield self.needle([other])
+        for head in filter(word.startswith, others):
+            rest = word.removeprefix(head)
+            if len(rest) == 2 or rest in others:
+                yield self.stemmed(head, rest)
+        similar = [other for other in others if abs(len(other) - len(word)) <= 2 and len(other) > 3 < len(word)]
+        plain, *plains = re.sub(SPELLING_HABITS, "", " ".join([word, *similar])).split(" ")
+        yield from map(self.stemmed, compress(similar, map(plain.__eq__, plains)))
+
+    def near_words(self, word: str) -> Iterator[Iterable[str]]:
+        """The words that may have been meant, the nearest kind first: typos, other endings, ends of compounds."""
+        others = self.spelled_like(word)
+        similar = [other for other in others if len(set(word).symmetric_difference(other)) <= 3]
+        for edits, min_letters in enumerate(MIN_TYPO_LETTERS, 1):
+            if len(word) >= min_letters:
+                yield filter(partial(within_edits, word, edits=edits), similar)
+        yield filter(partial(is_other_ending, word), others)
+        compounds = [other for other in others if other.endswith(word)]
+        tails = filter(partial(is_tail, long=word), filter(word.endswith, others))
+        yield chain(filter(partial(is_tail, word), compounds), tails)
+        # A short one only outside English, where rent is no part of different.
+        yield filter(self.is_foreign, filter(partial(is_tail, word, min_letters=MIN_PREFIX_LETTERS), compounds))
+
+    def is_foreign(self, word: str) -> bool:
+        return any(self.is_written_in(language, [word]) for language in LANGUAGES)
 
     def nearest_word(self, word: str) -> str:
         """Of those that a note holds, and among them the most common."""
-        choices = []
-        for other in self.spelled_like(word):
-            distance = remoteness(word, other, partial(self.is_foreign, other))
-            if distance and (count := self.count(self.needle([other], True))):
-                choices.append((distance, -count, other))
-        return min(choices)[-1] if choices else ""
+        for words in self.near_words(word):
+            count, nearest = max(((self.count(self.typed(other)), other) for other in words), default=(0, ""))
+            if count:
+                return nearest
+        return ""
 
 
 class Wording:
-    """The terms of one way to put the question. `may_correct` says whether a word may be taken for a typo."""
+    """The terms of one way to put the question. Other spellings are tried only for a word that `present` lacks."""
 
-    def __init__(self, text: str, lexicon: Lexicon, foreign: set[str], may_correct: Callable[[str], bool]) -> None:
+    def __init__(self, text: str, lexicon: Lexicon, foreign: set[str], present: Lexicon | None = None) -> None:
         self.lexicon = lexicon
+        self.present = present
         self.is_foreign = bool(foreign) or not text.isascii()
-        self.may_correct = may_correct
         self.is_terse = len(text.split()) <= SHORT_QUERY_WORDS
+        self.keywords = find_keywords(text, foreign)
         self.weights: dict[str, float] = {}
         self.admitting: Needles = set()
         self.corrections: dict[str, str] = {}
         self.apart: dict[str, str] = {}
-        self.also_found_by: dict[str, Needles] = defaultdict(set)  # by word: a date or a compound that it is part of
-        keywords = find_keywords(text, foreign)
-        self.keywords = len(keywords)
-        words = words_of(text)
+        self.found_within: dict[str, Needles] = defaultdict(set)  # by word: a date, compound or number that it is in
         self.add_dates(text)
-        self.add_compounds(words, text)
-        self.add_numbers(text)
-        self.clues = list(map(self.add_keyword, keywords))
-        found = {keyword.text for keyword, clue in zip(keywords, self.clues) if clue.needles}
-        self.unknown = list(dict.fromkeys(keyword.text for keyword in keywords if keyword.text not in found))
-        self.add_pairs([self.corrections.get(word, word) for word in words])
-        self.add_name(words, keywords)
-        in_quotes = map(words_of, re.split(f"[{QUOTE_MARKS}]", text)[1:-1:2])
-        self.quoted = [lexicon.needle(words, as_typed=True) for words in islice(in_quotes, MAX_QUERY_TERMS) if words]
+        if present:
+            self.add_wholes(text)
+        self.clues = list(map(self.add_keyword, self.keywords))
+        words = [self.corrections.get(word, word) for word in words_of(text)[:MAX_QUERY_TERMS]]
+        self.add_pairs(words)
+        if present and all(clue.needles for clue in self.clues):
+            self.add_name(words)
+        in_quotes = map(words_of, re.split(f"[{QUOTE_MARKS}]", text)[1:-1:2][:MAX_QUERY_TERMS])
+        self.quoted = [lexicon.typed(*words) for words in in_quotes if words]
         for needle in self.quoted:
             self.add(needle, WORD)
 
-    def add(self, needle: str, kind: Kind) -> Needles:
-        """Make it a term if a note holds it. Returns it if such a note holds the word that it came from."""
+    def add(self, needle: str, kind: Kind, times: float = 1, parts: Iterable[str] = ()) -> Needles:
+        """Make it a term if a note holds it. Returns it if such a note counts as holding the word it came from."""
         if not (count := self.lexicon.count(needle)):
             return set()
-        self.weights.setdefault(needle, kind.weight * self.lexicon.rarity(count))
+        self.weights.setdefault(needle, times * kind.weight * self.lexicon.rarity(count))
         if kind.admits:
             self.admitting.add(needle)
+        for word in parts:
+            self.found_within[word].add(needle)
         return {needle} if kind.finds else set()
 
     def add_dates(self, text: str) -> None:
         for date, written in find_dates(text).items():
-            found = self.add(f" {date} ", DATE)
+            self.add(f" {date} ", DATE, parts=words_of(written))
             if is_whole_date(date):
                 self.add(f" {month_of(date)} ", DATE)
-            for word in words_of(written):
-                self.also_found_by[word] |= found
 
-    def add_compounds(self, words: list[str], text: str) -> None:
-        pairs = re.findall(r"(?<!\S)(\w+) (?=(\w+)\W*(?!\S))", fold(text).casefold())[:MAX_QUERY_TERMS]
+    def add_wholes(self, text: str) -> None:
+        """What several words may be written as: a compound, or a number in other groups."""
+        pairs = re.findall(NEIGHBOURS, fold(text).casefold())[:MAX_QUERY_TERMS]
         pairs = [pair for pair in pairs if pair[0] not in STOP_WORDS]
-        self.lexicon.learn([*words, *map("".join, pairs)])
+        self.lexicon.learn(map("".join, pairs))
         for pair in pairs:
-            found = self.add(self.lexicon.needle(["".join(pair)]), JOINED)
-            self.apart |= dict.fromkeys(found, self.lexicon.needle(pair))
-            for word in pair:
-                self.also_found_by[word] |= found
-
-    def add_numbers(self, text: str) -> None:
-        """A number that the query writes in groups, and a note perhaps in others."""
+            for joined in self.add(self.lexicon.stemmed("".join(pair)), JOINED, parts=pair):
+                self.apart[joined] = self.lexicon.stemmed(*pair)
         for number in re.findall(r"\b\d+(?: \d{2,})+\b", text)[:MAX_WORDINGS]:
             for needle in self.lexicon.number_spellings(number):
-                for word in number.split():
-                    self.also_found_by[word] |= self.add(needle, WORD)
+                self.add(needle, WORD, parts=number.split())
 
-    def add_name(self, words: list[str], keywords: list[Keyword]) -> None:
+    def add_name(self, words: list[str]) -> None:
         """A note whose name, title, alias or description is the query, or is what the query asks about."""
-        for name in (words, words_of(" ".join(dict.fromkeys(keyword.text for keyword in keywords)))):
-            if 0 < len(name) <= MAX_PHRASE_WORDS:
-                self.add(
-                    f" {STOP}{self.lexicon.needle(name, True).lstrip()}{STOP}",
-                    NAME._replace(weight=NAME.weight * len(keywords)),
-                )
+        asked = words_of(" ".join(dict.fromkeys(keyword.text for keyword in self.keywords)))
+        for name in filter(None, (words, asked)):
+            self.add(f" {STOP}{self.lexicon.typed(*name).lstrip()}{STOP}", NAME, len(self.keywords))
 
     def add_pairs(self, words: list[str]) -> None:
         """Counting a pair over a large memory would be slow, so it is taken to be as rare as its words."""
-        for pair in zip(words, words[1:MAX_QUERY_TERMS]):
-            weights = [self.weights.get(self.lexicon.needle([word]), 0) for word in pair]
-            if all(weights):
-                self.weights.setdefault(self.lexicon.needle(pair), PAIR.weight * sum(weights) / 2)
+        weights = [self.weights.get(self.lexicon.stemmed(word), 0) for word in words]
+        for pair, (first, second) in zip(zip(words, words[1:]), zip(weights, weights[1:])):
+            if first and second:
+                self.weights.setdefault(self.lexicon.stemmed(*pair), PAIR.weight * (first + second) / 2)
+
+    def add_typed(self, word: str) -> None:
+        """The fewer pages spell it so among those with its stem, and the shorter the query, the more it is meant."""
+        typed = self.lexicon.typed(word)
+        count = self.lexicon.count(typed)
+        is_rarer = 0 < count < self.lexicon.count(any_ending(typed))
+        self.add(typed, TYPED, 1 + RARE_FORM_BONUS / (len(self.keywords) * count) if is_rarer else 1)
 
     def add_prefix(self, word: str) -> Needles:
-        prefix = word[:MIN_PREFIX_LETTERS] + word[MIN_PREFIX_LETTERS:].rstrip(FOREIGN_ENDINGS * self.is_foreign)
-        count = self.lexicon.count(self.lexicon.needle([word]))
-        is_long = len(prefix) >= MIN_PREFIX_LETTERS and (word.isalpha() or re.fullmatch(HASH, word))
+        count = self.lexicon.count(self.lexicon.stemmed(word))
+        if (count and not (self.is_terse or self.is_foreign)) or not re.fullmatch(MAY_BE_PREFIX, word):
+            return set()
+        needle = f" {word[:MIN_PREFIX_LETTERS]}{word[MIN_PREFIX_LETTERS:].rstrip(FOREIGN_ENDINGS * self.is_foreign)}"
         # A prefix that finds nothing more than the word would count twice.
-        if is_long and (self.is_terse or self.is_foreign or not count) and self.lexicon.count(f" {prefix}") > count:
-            return self.add(f" {prefix}", PREFIX if count else WORD)
-        return set()
+        return self.add(needle, PREFIX if count else WORD) if self.lexicon.count(needle) > count else set()
 
     def add_keyword(self, keyword: Keyword) -> Clue:
-        needle = self.lexicon.needle
-        word = keyword.word
-        found = set().union(*(self.add(needle(words), kind) for words, kind in keyword.phrases))
-        if word and len(keyword.phrases) == 1 and found:
-            typed = needle([word], as_typed=True)
-            count = self.lexicon.count(typed)
-            bonus = RARE_FORM_BONUS / (self.keywords * count) if 0 < count < self.lexicon.count(needle([word])) else 0
-            self.add(typed, TYPED._replace(weight=TYPED.weight * (1 + bonus)))
-        rarity = self.lexicon.rarity(max(map(self.lexicon.count, found), default=0))
-        for part in words_of(keyword.text) if self.also_found_by else ():
-            found |= self.also_found_by[part]
-        may_correct = not found and self.may_correct(word)
-        if may_correct:
-            spellings = (
-                self.lexicon.word_spellings(word) if word.isalpha() else self.lexicon.number_spellings(keyword.text)
-            )
-            found = found.union(*(self.add(needle, WORD) for needle in spellings))
-        found |= self.add_prefix(word)
-        if may_correct and not found and word.isalpha() and (better := self.lexicon.nearest_word(word)):
-            self.corrections[word] = better
-            return Clue(self.add(needle([better]), WORD), rarity, GUESS_CREDIT)
-        return Clue(found, rarity if found else rarity * UNKNOWN_WEIGHT)
+        text, phrases, word = keyword
+        found = set().union(*(self.add(self.lexicon.stemmed(*words), kind) for words, kind in phrases))
+        weight = self.lexicon.rarity(max(map(self.lexicon.count, found), default=0))
+        if found and phrases == [([word], WORD)]:
+            self.add_typed(word)
+        if self.found_within:
+            found = found.union(*map(self.found_within.__getitem__, words_of(text)))
+        if not found and self.present and not self.present.count(self.lexicon.stemmed(*phrases[-1][0])):
+            return self.add_fallbacks(keyword, weight)
+        return Clue(found | self.add_prefix(word), weight)
+
+    def add_fallbacks(self, keyword: Keyword, weight: float) -> Clue:
+        """For a word that occurs nowhere: its other spellings and longer words, else a guess."""
+        text, _, word = keyword
+        spellings = self.lexicon.word_spellings(word) if word.isalpha() else self.lexicon.number_spellings(text)
+        found = self.add_prefix(word).union(*(self.add(needle, WORD) for needle in spellings))
+        if not found and word.isalpha() and (nearest := self.lexicon.nearest_word(word)):
+            self.corrections[word] = nearest
+            return Clue(self.add(self.lexicon.stemmed(nearest), WORD), weight, GUESS_CREDIT)
+        return Clue(found, weight)
+
+    def unknown(self) -> list[str]:
+        found = {keyword.text for keyword, clue in zip(self.keywords, self.clues) if clue.needles}
+        return list(dict.fromkeys(keyword.text for keyword in self.keywords if keyword.text not in found))
 
 
 def plan_query(request: Request, tables: Tables, present: Tables) -> Query:
     """One set of terms for all wordings. Only the query's own words are corrected, and none that `present` holds."""
     lexicon = Lexicon(tables)
-    is_pasted = len(request.query.split()) > PASTED_QUERY_WORDS
-    foreign = lexicon.foreign_stop_words(set(words_of(" ".join([request.query, *request.also]))))
-    own = Wording(
-        request.query,
-        lexicon,
-        foreign,
-        lambda word: not (is_pasted or (word and present.count([lexicon.needle([word])]))),
-    )
-    others = [Wording(text, lexicon, foreign, lambda word: False) for text in request.also]
-    weights = own.weights.copy()
-    for other in others:
+    words = set(chain(words_of(request.query), *map(words_of, request.also)))
+    lexicon.learn(words)
+    foreign = lexicon.foreign_stop_words(words)
+    known = lexicon if present is tables else Lexicon(present)
+    own = Wording(request.query, lexicon, foreign, known if len(request.query.split()) <= PASTED_QUERY_WORDS else None)
+    wordings = [own.clues]
+    for text in request.also:
+        other = Wording(text, lexicon, foreign)
+        wordings.append(other.clues)
+        own.admitting |= other.admitting
         for needle, weight in other.weights.items():
-            weights[needle] = weights.get(needle, 0) + weight * (REPEAT_WEIGHT if needle in weights else ALSO_WEIGHT)
-    admitting = own.admitting.union(*(other.admitting for other in others))
-    kept = sorted(weights, key=lambda needle: (needle not in admitting, -weights[needle]))[:MAX_QUERY_TERMS]
-    return Query(
-        {needle: weights[needle] for needle in kept},
-        admitting.intersection(kept),
-        [wording.clues for wording in (own, *others)],
-        {joined: phrase for wording in (own, *others) for joined, phrase in wording.apart.items()},
-        own.quoted,
-        own.unknown[:MAX_QUERY_TERMS],
-        own.corrections,
-    )
+            share = REPEAT_WEIGHT if needle in own.weights else ALSO_WEIGHT
+            own.weights[needle] = own.weights.get(needle, 0) + share * weight
+    kept = sorted(own.weights, key=lambda needle: (needle not in own.admitting, -own.weights[needle]))[:MAX_QUERY_TERMS]
+    counts = {needle: lexicon.count(needle) for needle in kept if needle in own.admitting}
+    weights = {needle: own.weights[needle] for needle in kept}
+    return Query(weights, counts, wordings, own.apart, own.quoted, own.unknown()[:MAX_QUERY_TERMS], own.corrections)
 
 
 # ==== 7. Ranking and snippets =========================================================================================
 
 # ---- Ranking ----
 
-POOL = 20  # pages scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
+POOL = 16  # pages scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
+PROPOSAL_MATCHES = 1_500  # FTS5 rates every match, so beyond so many the commoner terms are left to our own scoring.
 MAX_LINKS_FOLLOWED = 8
-CLOSE_READS = 8  # of a pool, the pages whose passages are scored
-Admitted = Union[set[int], None]  # ids of the notes that pass the filters; None if there are no filters
+CLOSE_READS = 5  # of a pool, the pages whose passages are scored
 
 
 def score_page(query: Query, note: Entry, page: Page) -> Hit:
@@ -2528,7 +2579,9 @@ def score_page(query: Query, note: Entry, page: Page) -> Hit:
     if note.core:
         score *= CORE_BOOST
     held = about.union(counts)
-    return Hit(note, page, score if held & query.admitting else 0, about, held, len(held.intersection(query.quoted)))
+    if held.isdisjoint(query.admitting):
+        score = 0
+    return Hit(note, page, score, about, held, len(held.intersection(query.quoted)))
 
 
 def locate(hit: Hit) -> dict[int, Needles]:
@@ -2564,16 +2617,14 @@ def in_order(hits: Iterable[Hit]) -> list[Hit]:
     return sorted(hits, key=lambda hit: (-hit.quotes, -round(hit.score, 9), hit.note.path))
 
 
-def favour_recent(hits: list[Hit]) -> list[Hit]:
+def favour_recent(hits: list[Hit]) -> Iterator[Hit]:
     days = sorted({hit.note.day for hit in hits} - {""})
-    return (
-        [hit._replace(score=hit.score * RECENCY_BOOST ** (bisect_left(days, hit.note.day) / len(days))) for hit in hits]
-        if days
-        else hits
-    )
+    for hit in hits:
+        recency = bisect_left(days, hit.note.day) / max(1, len(days))
+        yield hit._replace(score=hit.score * RECENCY_BOOST**recency)
 
 
-def follow_links(tables: Tables, query: Query, hits: list[Hit], admitted: Admitted) -> list[Hit]:
+def follow_links(tables: Tables, query: Query, hits: list[Hit], admitted: set[int] | None) -> list[Hit]:
     """The notes that the best hit links to are related to it. Those that match at all move toward it."""
     best = hits[0]
     fitting = sorted(best.sentences, key=lambda at: -query.weigh(best.sentences[at]))
@@ -2589,9 +2640,11 @@ def follow_links(tables: Tables, query: Query, hits: list[Hit], admitted: Admitt
     )
 
 
-def proposals(tables: Tables, query: Query, admitted: Admitted) -> Iterator[int]:
+def proposals(tables: Tables, query: Query, admitted: set[int] | None) -> Iterator[int]:
     """Pages to score, from FTS5's strictest query first. Sorting all matches is slower, and seldom needed."""
-    matches = [fts_all(zip(query.quoted)), fts_any(query.quoted), fts_any(sorted(query.admitting))]
+    terms = sorted(query.admitting, key=query.admitting.__getitem__)
+    rarest = terms[: 1 + bisect_left(list(accumulate(map(query.admitting.__getitem__, terms))), PROPOSAL_MATCHES)]
+    matches = [fts_all(zip(query.quoted)), fts_any(query.quoted), fts_any(rarest), fts_any(terms)]
     seen = set()
     for match in filter(None, dict.fromkeys(matches)):
         for limit in (POOL, -1):
@@ -2604,7 +2657,7 @@ def proposals(tables: Tables, query: Query, admitted: Admitted) -> Iterator[int]
                 break
 
 
-def keyword_pools(tables: Tables, query: Query, admitted: Admitted) -> Iterator[list[Hit]]:
+def keyword_pools(tables: Tables, query: Query, admitted: set[int] | None) -> Iterator[list[Hit]]:
     pages = proposals(tables, query, admitted)
     is_first = True
     while hits := [score_page(query, *tables.load(page_id)) for page_id in islice(pages, POOL)]:
@@ -2625,7 +2678,7 @@ def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     doubt = 1.0
     if keyword:
         best = keyword[0]
-        doubt -= query.weigh(best.passage & query.admitting) / query.weigh(query.admitting)
+        doubt -= query.weigh(best.passage & query.admitting.keys()) / query.weigh(query.admitting)
         fused = {hit.note.id: hit._replace(score=hit.score / best.score) for hit in reversed(keyword)}
     for hit in by_rank(vector):
         bonus = (VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt) * hit.score
@@ -2634,16 +2687,14 @@ def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     return in_order(fused.values())
 
 
-def best_files(hits: Iterable[Hit], limit: int) -> list[list[Hit]]:
-    """The hits of the first so many files. Scores never rise, although each pool has its own order."""
-    files: dict[str, list[Hit]] = {}
+def by_file(hits: Iterable[Hit]) -> list[list[Hit]]:
+    """Scores never rise, although each pool has its own order."""
+    files: dict[str, dict[tuple[int, int], Hit]] = defaultdict(dict)
     ceiling = math.inf
     for hit in hits:
         ceiling = min(ceiling, hit.score)
-        pages = files.setdefault(hit.note.path, [])
-        if not any(other.note.id == hit.note.id and other.page.number == hit.page.number for other in pages):
-            pages.append(hit._replace(score=ceiling))
-    return list(files.values())[:limit]
+        files[hit.note.path].setdefault((hit.note.id, hit.page.number), hit._replace(score=ceiling))
+    return [list(pages.values()) for pages in files.values()]
 
 
 # ---- The verdict ----
@@ -2651,10 +2702,11 @@ def best_files(hits: Iterable[Hit], limit: int) -> list[list[Hit]]:
 
 def coverage(clues: list[Clue], hit: Hit) -> float:
     """The share of a wording that a hit holds. Half of a word is for being in it, and half for its passage."""
-    held = [
-        clue.weight * clue.credit for needles in (hit.held, hit.passage) for clue in clues if clue.needles & needles
-    ]
-    return sum(held) / (2 * sum(clue.weight for clue in clues)) if held else 0
+    asked = held = 0.0
+    for needles, weight, credit in clues:
+        asked += weight if needles else weight * UNKNOWN_WEIGHT
+        held += weight * credit * (bool(needles & hit.held) + bool(needles & hit.passage)) / 2
+    return held and held / asked
 
 
 def answers(query: Query, hit: Hit) -> bool:
@@ -2664,6 +2716,13 @@ def answers(query: Query, hit: Hit) -> bool:
     is_guess = len(query.wordings[0]) == 1 and query.wordings[0][0].credit < 1
     is_enough = sum(shares) >= STRONG_COVERAGE * len(shares) and not is_guess
     return (is_whole or is_enough) and hit.held.issuperset(query.quoted)
+
+
+def verdict(query: Query, hits: list[Hit], mode: str) -> str:
+    judged = hits[: 1 if mode == "keyword" else MIN_TEXT_RESULTS]  # Vectors may put another note first.
+    if any(answers(query, hit) for hit in judged):
+        return "strong"
+    return "weak" if hits else "none"
 
 
 def fullest_match(query: Query, hit: Hit) -> list[Needles]:
@@ -2691,8 +2750,27 @@ def share_out(chars: int, hits: list[Hit]) -> list[int]:
     return [int(chars * share) for share in likelihoods(hits[:count])] + [0] * (len(hits) - count)
 
 
+def place_boost(page: Page, sentence: int, days: list[int]) -> float:
+    """For being new among a log's `days`, or else early in the note."""
+    if page.days[sentence]:
+        return math.pow(NEWEST_ENTRY_BOOST, days.index(page.days[sentence]) / len(days))
+    if sentence < page.start:
+        return 1
+    boost = 1 + OPENING_BOOST / (1 + (sentence - page.start) / OPENING_SENTENCES)
+    return boost * TITLE_SHARE if page.kinds[sentence] == TITLE else boost
+
+
+def is_quotable(page: Page, sentence: int) -> bool:
+    """The body, and the frontmatter but for a description that the result has anyway."""
+    if sentence >= page.start:
+        return True
+    return not (page.number or re.fullmatch(f"(?is)description:.{{,{LINE_CHARS}}}", page.sentence(sentence)))
+
+
 def sentence_worths(query: Query, hit: Hit) -> dict[int, float]:
     """QMD's passage, else the sentences that match. The start of the body stands in if none of its own does."""
+    if hit.nearest:
+        return dict.fromkeys(hit.nearest, 1.0)
     page = hit.page
     sentences = locate(hit)
     spread = Counter(chain(*sentences.values()))
@@ -2700,18 +2778,13 @@ def sentence_worths(query: Query, hit: Hit) -> dict[int, float]:
     days = sorted(set(map(page.days.__getitem__, sentences)))
     worths = {}
     for at, needles in sentences.items():
-        worth = sum(map(weight, needles)) + CONTEXT_SHARE * sum(map(weight, context(page, sentences, at) - needles))
-        if page.days[at]:
-            worths[at] = worth * NEWEST_ENTRY_BOOST ** (days.index(page.days[at]) / len(days))
-        elif at >= page.start:
-            worths[at] = worth * (1 + OPENING_BOOST / (1 + (at - page.start) / OPENING_SENTENCES))
-        elif page.kinds[at] == FIELD and not re.fullmatch(f"(?is)description:.{{,{LINE_CHARS}}}", page.sentence(at)):
-            worths[at] = worth  # The result has the description anyway.
+        if is_quotable(page, at):
+            above = context(page, sentences, at) - needles
+            worth = sum(map(weight, needles)) + CONTEXT_SHARE * sum(map(weight, above))
+            worths[at] = worth * place_boost(page, at, days)
     if max(worths, default=-1) < page.start:
         worths[min(page.start, len(page.kinds) - 1)] = 0
-    return dict.fromkeys(hit.nearest, 1.0) or {
-        at: worth for at, worth in worths.items() if at >= page.start or not page.number
-    }
+    return worths
 
 
 def best_sentence(worths: dict[int, float]) -> int:
@@ -2829,17 +2902,8 @@ def with_cut_marks(page: Page, shown: set[int], text: str) -> str:
 
 
 def result_for(note: Entry, line: int, score: float, heading: str, snippet: str) -> Result:
-    result = Result(
-        note.path,
-        line,
-        round(score, 3),
-        note.core,
-        note.updated[:10],
-        note.description,
-        heading,
-        snippet,
-        conflict=bool(note.conflict),
-    )
+    facts = (note.core, note.updated[:10], note.description)
+    result = Result(note.path, line, round(score, 3), *facts, heading, snippet, conflict=bool(note.conflict))
     if not note.commit:
         return result
     commit, date, subject, *_ = note.commit
@@ -2868,9 +2932,8 @@ def describe(query: Query, hits: list[Hit], room: int, full: bool) -> Result:
     whole = extent(page, best, shown)
     if full and whole != "note":
         snippet = with_cut_marks(page, shown, snippet)
-    result = result_for(
-        hit.note, line_of(page, best), hit.score, heading_trail(page, max(hit.nearest, default=best)), snippet
-    )
+    heading = heading_trail(page, max(hit.nearest, default=best))
+    result = result_for(hit.note, line_of(page, best), hit.score, heading, snippet)
     return result._replace(whole="" if hit.note.commit else whole, more_lines=more_lines, cut=full and whole != "note")
 
 
@@ -3240,10 +3303,8 @@ def passages_of(tables: Tables, note_id: int) -> Iterator[tuple[str, Passage]]:
             text = text_of(page, set(sentences))
             if text or sentences == range(page.start, len(page.kinds)):
                 document = f"# {one_line(about + ' ' + heading_trail(page, sentences[-1]))}\n{text}\n"
-                yield (
-                    hashlib.sha256(encode(document)).hexdigest()[:24] + ".md",
-                    Passage(page.number, sentences, document),
-                )
+                name = hashlib.sha256(encode(document)).hexdigest()[:24] + ".md"
+                yield name, Passage(page.number, sentences, document)
 
 
 def vector_hit(query: Query, tables: Tables, note_id: int, passage: Passage) -> Hit:
@@ -3584,9 +3645,8 @@ def read_patches(git: Git, assets: bool) -> tuple[list[Patch], Notices]:
     patches: list[Patch] = []
     size = 0
     commits: set[str] = set()
-    with git.children.stream(
-        git.command(*PATCH_LOG, *([] if assets else [":(icase)*.md", ":(icase)*.markdown"]))
-    ) as child:
+    paths = [] if assets else [":(icase)*.md", ":(icase)*.markdown"]
+    with git.children.stream(git.command(*PATCH_LOG, *paths)) as child:
         assert child.stdout and child.stderr
         for record in log_records(child.stdout):
             size += len(record)
@@ -3598,9 +3658,8 @@ def read_patches(git: Git, assets: bool) -> tuple[list[Patch], Notices]:
                 patches.append(Patch(commit, len(parents) > 1, []))
                 commits.add(commit)
             else:
-                return patches, (
-                    Notice("history", f"Only the newest {counted(len(commits), 'commit')} were searched."),
-                )
+                text = f"Only the newest {counted(len(commits), 'commit')} were searched."
+                return patches, (Notice("history", text),)
         if child.wait():
             failure = git_failure("log", Finished(child.returncode, b"", decode(child.stderr.read())))
             return patches, (Notice("history", f"Not all removed text was searched: {failure}"),)
@@ -3614,25 +3673,34 @@ def removed_lines(hunk: Hunk, gone: set[str]) -> Iterator[tuple[int, str]]:
     return ((at, line) for at, line in enumerate(text.split("\n"), hunk.line) if line and statement(line) not in kept)
 
 
-def forgotten(patches: list[Patch]) -> Iterator[tuple[str, Hunk, set[str]]]:
-    """Each commit and hunk, with the statements that it lost and that neither came back nor merely moved.
+class Hindsight:
+    """What later commits did, learnt by reading them newest first."""
 
-    An overwritten fact stays a result even if another note says the same, unless that very commit inserted it there.
-    """
-    lost_on_branches = {text for patch in patches if not patch.is_merge for hunk in patch.hunks for text in hunk.lost}
-    holds: dict[tuple[str, str], bool] = {}  # whether a file holds a statement today, as its newest change says
-    written_since: set[str] = set()
-    for commit, is_merge, hunks in patches:
+    def __init__(self) -> None:
+        self.holds: dict[tuple[str, str], bool] = {}  # whether a file holds a statement today
+        self.written_since: set[str] = set()
+
+    def forgotten(self, hunks: list[Hunk]) -> Iterator[tuple[Hunk, set[str]]]:
+        """The statements that each of a commit's hunks lost, and that neither came back nor merely moved.
+
+        An overwritten fact stays a result even if another note says the same, unless this commit inserted it there.
+        """
         written: set[str] = set()
         inserted: set[str] = set()
         for hunk in hunks:
             (written if hunk.lost else inserted).update(hunk.gained)
-            written_since |= {text for text in hunk.gained if holds.setdefault((hunk.path, text), True)}
+            self.written_since |= {text for text in hunk.gained if self.holds.setdefault((hunk.path, text), True)}
         for hunk in hunks:
-            gone = {text for text in hunk.lost if not holds.setdefault((hunk.path, text), False)} - inserted
-            if not hunk.gained:
-                gone = gone - written - written_since
-            # A merge repeats what its branches removed, so it is credited only with the side of a conflict that lost.
+            gone = {text for text in hunk.lost if not self.holds.setdefault((hunk.path, text), False)} - inserted
+            yield hunk, gone if hunk.gained else gone - written - self.written_since
+
+
+def forgotten(patches: list[Patch]) -> Iterator[tuple[str, Hunk, set[str]]]:
+    """A merge repeats what its branches removed, so it is credited only with the side of a conflict that lost."""
+    lost_on_branches = {text for patch in patches if not patch.is_merge for hunk in patch.hunks for text in hunk.lost}
+    hindsight = Hindsight()
+    for commit, is_merge, hunks in patches:
+        for hunk, gone in hindsight.forgotten(hunks):
             yield commit, hunk, gone - lost_on_branches if is_merge else gone
 
 
@@ -3953,9 +4021,8 @@ def commit_merge(git: Git, heads: Heads, choices: Choices) -> str:
     has_identity = git.attempt("config", "user.name") and git.attempt("config", "user.email")
     identity = () if has_identity else ("-c", "user.name=memfs_search", "-c", "user.email=memfs_search@localhost")
     message = "Merge remote memory\n\n" + "".join(f"{label}: kept {choices[label]}\n" for label in sorted(choices))
-    return git.run(
-        *identity, "commit-tree", "--no-gpg-sign", "-p", heads.local, "-p", heads.remote, tree, stdin=message
-    )
+    parents = ("-p", heads.local, "-p", heads.remote)
+    return git.run(*identity, "commit-tree", "--no-gpg-sign", *parents, tree, stdin=message)
 
 
 def check_writable(git: Git, paths: set[str]) -> None:
@@ -4097,7 +4164,7 @@ class Scope(NamedTuple):
 
     root: str
     tables: Tables
-    admitted: Admitted
+    admitted: set[int] | None  # the ids of the notes that pass the filters, if there are any
     present: Tables  # the notes as they are now
     recall: Callable[[Entry], Entry] = lambda note: note  # adds what history knows of a text
     blend: Callable[[Query, list[Hit]], list[Hit]] = lambda query, hits: hits  # adds what vectors found
@@ -4109,26 +4176,25 @@ class Scope(NamedTuple):
 class Findings(NamedTuple):
     match: str
     total: int
-    count: int  # type: ignore[assignment]
-    results: Callable[[int], Iterable[Item]]  # as many of those `count` as a budget buys
+    wanted: int  # how many results to show
+    results: Callable[[int], Iterable[Item]]  # as many of those as a budget buys
     query: Query | None = None
 
 
 def listed(items: Sequence[Item], request: Request) -> Findings:
     shown = items[: request.limit or None]
-    return Findings(
-        "strong" if items else "none", len(items), len(shown), lambda budget: shown[: budget // MIN_ITEM_CHARS]
-    )
+    match = "strong" if items else "none"
+    return Findings(match, len(items), len(shown), lambda budget: shown[: budget // MIN_ITEM_CHARS])
 
 
-def rooms_for(hits: list[Hit], request: Request, is_strong: bool, budget: int) -> list[int]:
+def rooms_for(hits: list[Hit], request: Request, match: str, budget: int) -> list[int]:
     """How many characters of each file to show. With none, it gets one line."""
     if request.full:
         return [FULL_CHARS] * len(hits)
     chars = REPLY_CHARS + DOUBT_CHARS * (1 - likelihoods(hits[:DEFAULT_RESULTS])[0])
     if not request.also:
         chars *= ONE_WORDING_STRETCH
-    if not is_strong and request.mode == "keyword":
+    if match == "weak" and request.mode == "keyword":
         chars = WEAK_REPLY_CHARS
     least = int(bool(request.limit) or request.format == "json")  # which buys one sentence
     if request.limit and request.format == "json":
@@ -4138,26 +4204,28 @@ def rooms_for(hits: list[Hit], request: Request, is_strong: bool, budget: int) -
     return rooms if least else rooms[: max(MIN_TEXT_RESULTS, len(rooms) - rooms.count(0))]
 
 
-def describe_files(
-    query: Query, files: list[list[Hit]], request: Request, rooms: list[int], budget: int
-) -> Iterator[Result]:
+def describe_versions(query: Query, hits: list[Hit], room: int, full: bool) -> Result:
+    """In history, each hit in a file is another version of it, and gets at least a sentence."""
+    shares = [room] * len(hits) if full else share_out(room, hits)
+    best, *others = (describe(query, [hit], share or min(room, 1), full) for hit, share in zip(hits, shares))
+    return best._replace(also=tuple(others))
+
+
+def squeezed(result: Result, query: Query, size: int) -> Result:
+    """For a budget that may not buy even the best sentence, or the description."""
+    stem = max(query.admitting, key=query.weights.__getitem__, default="").split("~")[0].strip()
+    if size < min(len(result.snippet), SENTENCE_CHARS):
+        result = result._replace(snippet=around(result.snippet, stem, size), whole="")
+    return result._replace(description=shortened(result.description, size), heading=shortened(result.heading, size))
+
+
+def describe_files(query: Query, files: list[list[Hit]], rooms: list[int], full: bool, budget: int) -> Iterator[Result]:
     for hits, room in zip(files, rooms):
         if budget <= 0:
             return
-        room = min(room, budget)
-        if hits[0].note.commit:
-            shares = zip(hits, [room] * len(hits) if request.full else share_out(room, hits))
-            result, *older = (describe(query, [hit], share or min(room, 1), request.full) for hit, share in shares)
-            result = result._replace(also=tuple(older))
-        else:
-            result = describe(query, hits, room, request.full)
-        if budget < SENTENCE_CHARS:
-            word = max(hits[0].held, key=query.weights.__getitem__, default="").strip().partition("~")[0][:-1]
-            snippet = around(result.snippet, word, budget)
-            result = result._replace(snippet=snippet, whole=result.whole if snippet == result.snippet else "")
-        yield result._replace(
-            description=shortened(result.description, budget), heading=shortened(result.heading, budget)
-        )
+        result = (describe_versions if hits[0].note.commit else describe)(query, hits, min(room, budget), full)
+        result = squeezed(result, query, budget)
+        yield result
         budget -= len(result.snippet + result.path + result.description)
 
 
@@ -4168,8 +4236,6 @@ def newest_entry(hit: Hit) -> int:
 def with_other_pages(hits: list[Hit], query: Query, scope: Scope) -> list[Hit]:
     """All the pages of a long note that match as well as its best. In a log, the newest of them takes the lead."""
     best = hits[0]
-    if best.note.commit:
-        return hits[: 1 + MAX_OLDER_VERSIONS]
     if (best.page.is_last and not best.page.number) or not (wanted := fullest_match(query, best)):
         return hits
     pages = {hit.page.number: hit for hit in hits}
@@ -4181,40 +4247,48 @@ def with_other_pages(hits: list[Hit], query: Query, scope: Scope) -> list[Hit]:
     return [newest._replace(score=best.score), *pages.values()]
 
 
-def find_ranked(request: Request, scope: Scope) -> Findings:
-    query = plan_query(request, scope.tables, scope.present)
-    limit = request.limit or DEFAULT_RESULTS
+def hits_to_show(hits: list[Hit], query: Query, scope: Scope) -> list[Hit]:
+    """Of one file: its pages or, in history, a few of its versions."""
+    if scope.tables is scope.present:
+        return with_other_pages(hits, query, scope)
+    return [hit._replace(note=scope.recall(hit.note)) for hit in hits[: 1 + MAX_OLDER_VERSIONS]]
+
+
+def ranked_files(query: Query, scope: Scope, limit: int) -> list[list[Hit]]:
     pools = keyword_pools(scope.tables, query, scope.admitted)
     hits = scope.blend(query, next(pools, []))
     while len({hit.note.path for hit in hits}) < limit and (pool := next(pools, None)):
         hits += pool
-    files = best_files(hits, limit)
-    if not files:
-        return Findings("none", 0, 0, lambda budget: (), query)
+    return by_file(hits)[:limit]
+
+
+def files_with_every_word(query: Query, scope: Scope) -> int:
+    notes = scope.tables.notes_with([clue.needles for clue in query.wordings[0][:MAX_QUERY_TERMS]])
+    return len({path for note_id, path in notes.items() if scope.admits(note_id)})
+
+
+def find_ranked(request: Request, scope: Scope) -> Findings:
+    query = plan_query(request, scope.tables, scope.present)
+    files = ranked_files(query, scope, request.limit or DEFAULT_RESULTS)
     leaders = [hits[0] for hits in files]
-    is_strong = any(answers(query, hit) for hit in leaders[: 1 if request.mode == "keyword" else MIN_TEXT_RESULTS])
-    match = "strong" if is_strong else "weak"
-    holders = scope.tables.notes_with([clue.needles for clue in query.wordings[0][:MAX_QUERY_TERMS]])
-    total = len({path for note_id, path in holders.items() if scope.admits(note_id)})
-    if request.files_only:
-        names = listed([FileName(hit.note.path) for hit in leaders], request)
-        return names._replace(match=match, total=total, query=query)
-    count = len(rooms_for(leaders, request, is_strong, request.max_chars))
-    files = [[hit._replace(note=scope.recall(hit.note)) for hit in hits] for hits in files[:count]]
-    files = [with_other_pages(hits, query, scope) for hits in files]
-
-    def results(budget: int) -> Iterator[Result]:
-        return describe_files(query, files, request, rooms_for(leaders, request, is_strong, budget), budget)
-
-    return Findings(match, total, count, results, query)
+    findings = listed([FileName(hit.note.path) for hit in leaders], request)
+    total = files_with_every_word(query, scope)
+    findings = findings._replace(match=verdict(query, leaders, request.mode), total=total, query=query)
+    if request.files_only or not files:
+        return findings
+    rooms = partial(rooms_for, leaders, request, findings.match)
+    files = [hits_to_show(hits, query, scope) for hits in files[: len(rooms(request.max_chars))]]
+    return findings._replace(
+        wanted=len(files), results=lambda budget: describe_files(query, files, rooms(budget), request.full, budget)
+    )
 
 
 def notes_holding(literal: str, scope: Scope) -> Iterator[tuple[Entry, int, str]]:
     """The index narrows the search by what is sure to be in it: the longest ASCII piece, and plain inner chunks."""
     piece = max(re.findall("[ -~]*", literal), key=len)
     inner = [chunk for chunk in literal.split(" ")[1:-1] if re.fullmatch(r"(?a)[\w.,()/-]{1,40}", chunk)]
-    tokens = tokens_of(words_of(" ".join(inner)))
-    for note, first_line, text in scope.tables.texts_with(piece, [" " + stem_of(token) for token in tokens.values()]):
+    phrases = [map(Lexicon(scope.tables).stemmed, words) for words in map(words_of, inner[:MAX_WORDINGS]) if words]
+    for note, first_line, text in scope.tables.texts_with(piece, phrases):
         if scope.admits(note.id) and literal in caseless(text):
             yield note, first_line, text
 
@@ -4259,18 +4333,20 @@ def find(request: Request, scope: Scope) -> Findings:
     return find_exact(request, scope) if request.exact else find_ranked(request, scope)
 
 
-def advice_for(request: Request, scope: Scope, match: str) -> Iterator[str]:
-    """After a weak or empty reply: only what would help."""
+def advice_on_filters(request: Request, scope: Scope, match: str) -> Iterator[str]:
     if scope.admitted is not None:
         excluded = {note.id for note in scope.tables.entries()} - scope.admitted
         outside = find(request._replace(files_only=True), Scope(scope.root, scope.tables, excluded, scope.present))
         if outside.match not in (match, "none"):
-            matching = counted(outside.total or outside.count, "matching file")
+            matching = counted(outside.total or outside.wanted, "matching file")
             yield f"without {' or '.join(filters_in(request))} ({matching} outside)"
+
+
+def advice_for(request: Request, scope: Scope, match: str) -> Iterator[str]:
+    """After a weak or empty reply: only what would help."""
+    yield from advice_on_filters(request, scope, match)
     if not request.query:
         return
-    if request.exact and words_of(request.query):
-        yield "without exact"
     if not (request.also or request.exact):
         yield "other wordings in also"
     if not request.assets and (assets := scope.tables.asset_count()):
@@ -4280,7 +4356,7 @@ def advice_for(request: Request, scope: Scope, match: str) -> Iterator[str]:
 
 
 def reply_with(findings: Findings, request: Request, root: str, notices: Notices, advice: Iterable[str]) -> Reply:
-    match, total, count, results_within, query = findings
+    match, total, wanted, results_within, query = findings
     unknown = query.unknown if query else []
     corrections = query.corrections if query else {}
     advice = () if match == "strong" else tuple(advice)
@@ -4295,7 +4371,7 @@ def reply_with(findings: Findings, request: Request, root: str, notices: Notices
             request.mode,
             root,
             match,
-            max(total, count),
+            max(total, wanted),
             results,
             unknown[: budget // 40],
             (*notices, Notice("cut", f"Cut around the match: {cut}.")) if cut else notices,
@@ -4303,16 +4379,22 @@ def reply_with(findings: Findings, request: Request, root: str, notices: Notices
             advice,
             request.exact,
             request.action,
-            omitted=max(0, count - len(results)),
+            omitted=max(0, wanted - len(results)),
         )
 
     return reply
 
 
+def answer_in(scope: Scope, request: Request, notices: Notices) -> Reply:
+    if scope.admitted == set():
+        notices += (Notice("no_files", "The filters leave no files to search."),)
+    findings = find(request, scope)
+    return reply_with(findings, request, scope.root, notices, advice_for(request, scope, findings.match))
+
+
 # ---- Search ----
 
-MAX_NAMED_FILES = 5  # in one warning
-NO_FILES_LEFT = Notice("no_files", "The filters leave no files to search.")
+MAX_NAMED_FILES = 5  # in one warning or line
 
 
 class Workspace:
@@ -4346,28 +4428,31 @@ def problems_in(mirror: Mirror) -> list[Problem]:
     return sorted(mirror.tables.problems() + mirror.skipped)
 
 
+def first_few(names: list[str], total: int) -> list[str]:
+    more = total - MAX_NAMED_FILES
+    return [*names[:MAX_NAMED_FILES], f"and {more:,} more"] if more > 0 else names
+
+
 def problem_notices(problems: list[Problem]) -> Iterator[Notice]:
     for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
         if named := [f"{problem.path} ({problem.cause})" for problem in problems if problem.skipped == skipped]:
-            count = counted(len(named), "file")
+            files = "; ".join(first_few(named, len(named)))
             if len(named) > MAX_NAMED_FILES:
-                named[MAX_NAMED_FILES:] = [f"and {len(named) - MAX_NAMED_FILES:,} more, which status lists"]
-            yield Notice("skipped", f"{verb} {count}: {'; '.join(named)}.")
+                files += ", which status lists"
+            yield Notice("skipped", f"{verb} {counted(len(named), 'file')}: {files}.")
 
 
 def date_notices(mirror: Mirror, notes: Iterable[Entry]) -> Iterator[Notice]:
     """Why a filter by date may be wrong."""
-    if unclear := sorted(
-        note.path for note in notes if not note.day and '"date"' in note.fields and "date" in json.loads(note.fields)
-    ):
-        cause = f"The date in {', '.join(unclear[:MAX_NAMED_FILES])} is ambiguous or unreadable"
+    if unclear := sorted(note.path for note in notes if not note.day and '"date": [' in note.fields):
+        cause = f"The date in {', '.join(first_few(unclear, len(unclear)))} is ambiguous or unreadable"
         yield Notice("dates", f"{cause}, so its last change counted. Write it as YYYY-MM-DD.")
     if mirror.git_error:
         yield Notice("dates", f"Dates come from modification times. {mirror.git_error}")
     yield from shallow_notices(mirror.source.root)
 
 
-def admit(mirror: Mirror, request: Request) -> tuple[Admitted, Notices]:
+def admit(mirror: Mirror, request: Request) -> tuple[set[int] | None, Notices]:
     if not filters_in(request):
         return None, ()
     notes = mirror.tables.entries()
@@ -4375,11 +4460,10 @@ def admit(mirror: Mirror, request: Request) -> tuple[Admitted, Notices]:
     admitted = {note.id for note in notes if passes(note)}
     if not request.query:  # An old log that was edited today is among last week's changes.
         admitted.update(note.id for note in notes if note.day and passes(note._replace(day="")))
-    notices: Notices = () if admitted else (NO_FILES_LEFT,)
-    if request.since or request.until:
-        passes = filter_test(request._replace(since="", until=""), mirror.source.root)
-        notices = (*date_notices(mirror, filter(passes, notes)), *notices)
-    return admitted, notices
+    if not (request.since or request.until):
+        return admitted, ()
+    passes = filter_test(request._replace(since="", until=""), mirror.source.root)
+    return admitted, tuple(date_notices(mirror, filter(passes, notes)))
 
 
 def search(space: Workspace, request: Request) -> Reply:
@@ -4401,22 +4485,27 @@ def search(space: Workspace, request: Request) -> Reply:
         admitted, notices = admit(mirror, request)
         notices = (*qmd_notices, *problem_notices(problems_in(mirror)), *notices)
         scope = Scope(space.root, mirror.tables, admitted, mirror.tables)
-        places = [place for place in space.qmd.places(nearest, mirror) if scope.admits(place[0])] if nearest else []
+        if not nearest:
+            return answer_in(scope, request, notices)
+        places = [place for place in space.qmd.places(nearest, mirror) if scope.admits(place[0])]
+        if vectors_first and len(places) < request.limit:
+            cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(places), 'file')}"
+            notices += (Notice("qmd", f"{cause}; keyword results fill the rest."),)
 
         def blend(query: Query, hits: list[Hit]) -> list[Hit]:
             vector = [vector_hit(query, mirror.tables, *place) for place in places]
             return by_rank(vector + hits) if vectors_first else fuse(query, hits, vector)
 
-        findings = find(request, scope._replace(blend=blend) if nearest else scope)
-        if vectors_first and findings.count > len(places):
-            cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(places), 'file')}"
-            notices += (Notice("qmd", f"{cause}; keyword results fill the rest."),)
-        return reply_with(findings, request, space.root, notices, advice_for(request, scope, findings.match))
+        return answer_in(scope._replace(blend=blend), request, notices)
 
     return index.use(answer)
 
 
 # ---- History ----
+
+
+MAX_LISTED_PATHS = 100  # of one commit
+NO_FILE = {".": "none"}  # A commit that changed no file counts as one to the whole memory.
 
 
 class Past:
@@ -4426,6 +4515,7 @@ class Past:
         self.reader = reader
         self.request = request
         self.test = filter_test(request, root)
+        self.writer = Writer(Tables())
         self.versions: dict[int, tuple[Entry, str, int]] = {}  # by note id, with a blob and a line in it
         self.admitted: set[int] = set()
 
@@ -4433,62 +4523,52 @@ class Past:
         """With the frontmatter that its file had, and the heading above a line."""
         text = note_text(note.path, read_blob(self.reader, blob))[0] or ""
         old = parse_note(note.path, text)
-        above = cut_blocks("\n".join(text.split("\n", line)[old.blocks[0][1].count("\n") : line]))
-        headings = ["", *(block for kind, block in above if kind < TABLE_HEADER)]
-        return note._replace(
-            description=old.description, fields=json.dumps(old.fields), title=heading_text(headings[-1])
-        )
+        above = parse_note(note.path, "\n".join(text.split("\n", line)[:line]))
+        headings = ["", *(block for kind, block in above.blocks if kind < TABLE_HEADER)]
+        title = heading_text(headings[-1])
+        return note._replace(description=old.description, fields=json.dumps(old.fields), title=title)
 
     def recall(self, note: Entry) -> Entry:
-        return self.as_it_was(*self.versions[note.id])._replace(id=note.id)
+        return self.as_it_was(*self.versions[note.id])
 
     def passes(self, commit: Commit, path: str, blob: str) -> object:
         note = Entry(0, path, day=commit.date)
         return self.test(self.as_it_was(note, blob) if self.request.where else note)
 
     def passing_paths(self, commit: Commit) -> list[str]:
-        """A commit that changed no file counts as one to the whole memory."""
-        return [path for path, blob in (commit.blobs or {".": "none"}).items() if self.passes(commit, path, blob)]
+        return [path for path, blob in (commit.blobs or NO_FILE).items() if self.passes(commit, path, blob)]
 
-    def add(self, writer: Writer, note: Note, commit: Commit, source: str, blob: str, line: int) -> None:
-        note_id = writer.store(note._replace(day=commit.date), list(cut_pages(note, line)))
-        self.versions[note_id] = (Entry(0, note.path, updated=commit.date, commit=commit, source=source), blob, line)
+    def add(self, note: Note, commit: Commit, source: str, blob: str, line: int = 1) -> None:
+        note_id = self.writer.store(note._replace(day=commit.date), list(cut_pages(note, line)))
+        entry = Entry(note_id, note.path, updated=commit.date, commit=commit, source=source)
+        self.versions[note_id] = (entry, blob, line)
         if self.passes(commit, note.path, blob):
             self.admitted.add(note_id)
 
-    def fill(self, writer: Writer, commits: dict[str, Commit], removals: Iterable[Removal]) -> None:
-        for commit, path, blob, line, text in removals:
-            if commit in commits:  # unless it was made just now
-                self.add(writer, parse_note(path, text), commits[commit], "removed", blob, line)
-        for change in commits.values():
-            paths = self.passing_paths(change) or change.blobs or ["."]
-            path = min(paths, key=lambda path: is_hidden(path) or not is_note_name(path))
-            message = [(FIELD, ""), (PROSE, f"{change.subject}\n\n{change.body}")]
-            self.add(
-                writer,
-                Note(path, {}, [], "", "", "", False, message),
-                change,
-                "message",
-                change.blobs.get(path, "none"),
-                1,
-            )
-        writer.commit()
+    def add_message(self, commit: Commit) -> None:
+        """It is filed under one of the commit's paths: a note that passes the filters, if there is one."""
+        blobs = commit.blobs or NO_FILE
+        path = min(self.passing_paths(commit) or blobs, key=lambda path: is_hidden(path) or not is_note_name(path))
+        message = [(FIELD, ""), (PROSE, f"{commit.subject}\n\n{commit.body}")]
+        self.add(Note(path, message), commit, "message", blobs[path])
 
-    def list_commits(self, commits: list[Commit]) -> Findings:
+    def fill(self, commits: list[Commit], removals: Iterable[Removal]) -> None:
+        by_id = {commit.commit: commit for commit in commits}
+        for commit_id, path, blob, line, text in removals:
+            if commit_id in by_id:  # unless it was made just now
+                self.add(parse_note(path, text), by_id[commit_id], "removed", blob, line)
+        for commit in commits:
+            self.add_message(commit)
+        self.writer.commit()
+
+    def list_commits(self, commits: list[Commit]) -> Sequence[Item]:
         changes = [(commit, paths) for commit in commits if (paths := self.passing_paths(commit))]
         if self.request.files_only:
-            return listed(list(map(FileName, dict.fromkeys(chain(*(paths for _, paths in changes))))), self.request)
-        findings = listed(
-            [ListedCommit(*commit[:3], paths if commit.blobs else []) for commit, paths in changes], self.request
-        )
-
-        def results(budget: int) -> Iterator[Item]:
-            most = MAX_NAMED_FILES + budget // 100
-            for item in findings.results(budget):
-                assert isinstance(item, ListedCommit)
-                yield item._replace(paths=item.paths[:most], more_paths=len(item.paths[most:]))
-
-        return findings._replace(results=results)
+            return list(dict.fromkeys(FileName(path) for _, paths in changes for path in paths))
+        return [
+            ListedCommit(*commit[:3], paths[:MAX_LISTED_PATHS], len(paths[MAX_LISTED_PATHS:]))
+            for commit, paths in changes
+        ]
 
 
 def history(space: Workspace, request: Request) -> Reply:
@@ -4496,23 +4576,20 @@ def history(space: Workspace, request: Request) -> Reply:
     commits = read_commits(git)
     patches, notices = read_patches(git, request.assets) if request.query else ([], ())
     notices += shallow_notices(git.root)
-    writer = Writer(Tables())
-    with closing(writer.tables.db), git.children.stream(git.command("cat-file", "--batch-command")) as reader:
+    with git.children.stream(git.command("cat-file", "--batch-command")) as reader:
         past = Past(reader, request, space.root)
-        if not request.query:
-            advice = [f"without {' or '.join(filters_in(request))} ({counted(len(commits), 'commit')} outside)"]
-            return reply_with(past.list_commits(commits), request, space.root, notices, advice)
-        past.fill(writer, {commit.commit: commit for commit in commits}, find_removals(patches))
-        if past.versions and not past.admitted:
-            notices += (NO_FILES_LEFT,)
-
-        def answer(mirror: Mirror) -> Reply:
+        with closing(past.writer.tables.db):
+            if not request.query:
+                advice = [f"without {' or '.join(filters_in(request))} ({counted(len(commits), 'commit')} outside)"]
+                return reply_with(listed(past.list_commits(commits), request), request, space.root, notices, advice)
+            past.fill(commits, find_removals(patches))
             admitted = past.admitted if filters_in(request) else None
-            scope = Scope(space.root, writer.tables, admitted, mirror.tables, past.recall)
-            findings = find(request, scope)
-            return reply_with(findings, request, space.root, notices, advice_for(request, scope, findings.match))
 
-        return space.index_for(request).use(answer)
+            def answer(mirror: Mirror) -> Reply:
+                scope = Scope(space.root, past.writer.tables, admitted, mirror.tables, past.recall)
+                return answer_in(scope, request, notices)
+
+            return space.index_for(request).use(answer)
 
 
 # ---- Status and upkeep ----
@@ -4537,33 +4614,30 @@ def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
 
 def status(space: Workspace, request: Request) -> Reply:
     index = space.notes
-    count, assets, layout, problems = index.use(
-        lambda mirror: (
-            mirror.tables.note_count(),
-            mirror.tables.asset_count(),
-            mirror.tables.layout(),
-            problems_in(mirror),
-        )
-    )
     try:
         sync = sync_summary(space.git()) if is_repository(space.root) else "not a git repository"
     except (MemfsError, OSError) as error:
         sync = f"unknown. {error}"
-    report = StatusReport(
-        space.root,
-        True,
-        qmd_presence(space.env),
-        count,
-        problems,
-        (),
-        found_by=space.found_by,
-        layout="MEMORY.md (root notes are core)" if layout == "root" else "system/ (its notes are core)",
-        other_files=assets,
-        index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file,
-        sync=sync,
-    )
-    report = with_qmd_status(space, report)
-    return lambda budget: report._replace(skipped=problems[:budget], omitted=len(problems[budget:]))
+    qmd = qmd_presence(space.env)
+
+    def survey(mirror: Mirror) -> StatusReport:
+        tables = mirror.tables
+        return StatusReport(
+            space.root,
+            True,
+            qmd,
+            tables.note_count(),
+            problems_in(mirror),
+            (),
+            found_by=space.found_by,
+            layout="MEMORY.md (root notes are core)" if tables.layout() == "root" else "system/ (its notes are core)",
+            other_files=tables.asset_count(),
+            index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file,
+            sync=sync,
+        )
+
+    report = with_qmd_status(space, index.use(survey))
+    return lambda budget: report._replace(skipped=report.skipped[:budget], omitted=len(report.skipped[budget:]))
 
 
 def reindex(space: Workspace) -> Done:
@@ -4724,9 +4798,7 @@ def read_argument(name: str, value: object) -> Any:
 
 def check_request(request: Request) -> None:
     if not (request.query or filters_in(request)) and TOOL_ACTIONS[request.action].takes_query:
-        raise bad_arguments(
-            "The query is empty.", 'Give words to search for or, for a list, a filter such as path ".".'
-        )
+        raise bad_arguments("The query is empty.", 'Give words to search for or, for a list, a filter like path ".".')
     if len(request.query) > MAX_QUERY_CHARS:
         raise bad_arguments(f"The query is over {MAX_QUERY_CHARS:,} characters.", "Send its key words.")
     if len(request.also) > MAX_WORDINGS:
@@ -4742,9 +4814,8 @@ def parse_request(arguments: object) -> Request:
         raise bad_arguments("The arguments are not a JSON object.", 'Send one like {"query": "deploy steps"}.')
     if unknown := arguments.keys() - ARGUMENTS:
         raise bad_arguments(f"Unknown argument '{shortened(min(unknown), 60)}'.", f"Allowed: {', '.join(ARGUMENTS)}.")
-    request = Request(
-        **{name: read_argument(name, value) for name, value in arguments.items() if value not in (None, "")}
-    )
+    given = {name: read_argument(name, value) for name, value in arguments.items() if value not in (None, "")}
+    request = Request(**given)
     query = request.query.strip()
     if not (request.exact and query):
         request = request._replace(query=query, exact=bool(query) and not words_of(query[:MAX_QUERY_CHARS]))
@@ -4889,15 +4960,15 @@ def facts_of(result: Result) -> str:
         result.core and "in your prompt",
         result.conflict and "CONFLICT: holds unmerged versions",
         result.whole and f"whole {result.whole}",
-        result.snippet and result.more_lines and counted(result.more_lines, "more matching line"),
+        result.snippet and result.more_lines and f"{result.more_lines:,} more matching",
     )
     return ", ".join(map(str, filter(None, facts)))
 
 
 def result_lines(number: str, result: Result, style: Style) -> Iterator[str]:
     """Nothing is said twice, and lines that hold no text are left out."""
-    heading = "" if result.heading.rpartition(" / ")[2] in result.snippet else result.heading
-    label = " / ".join(filter(None, (result.description, heading)))
+    needs_heading = result.snippet and result.heading.rpartition(" / ")[2] not in result.snippet
+    label = " / ".join(filter(None, (result.description, result.heading if needs_heading else "")))
     label = printable(shortened(one_line(label), LINE_CHARS if result.snippet else 60))
     place = style.path(printable(f"{result.path}:{result.line}"))
     yield f"{number} {place} ({printable(facts_of(result))}) {style.text(label)}".rstrip()
@@ -4921,8 +4992,8 @@ def item_lines(rank: int, item: Item, style: Style) -> Iterable[str]:
     if isinstance(item, Result):
         return exact_lines(item, style) if item.lines else result_lines(f"{rank}.", item, style)
     if isinstance(item, ListedCommit):
-        more = f" and {item.more_paths:,} more" if item.more_paths else ""
-        return [printable(f"{item.date[:10]} {item.commit[:8]} {item.subject} ({', '.join(item.paths)}{more})")]
+        paths = first_few(item.paths, len(item.paths) + item.more_paths)
+        return [printable(f"{item.date[:10]} {item.commit[:8]} {item.subject} ({', '.join(paths)})")]
     if isinstance(item, ListedNote):
         label = "(in your prompt) " * item.core + shortened(one_line(item.description), LINE_CHARS)
         return [f"{item.updated} {style.path(printable(item.path))} {printable(label)}".rstrip()]
@@ -5050,9 +5121,8 @@ def tool_result(session: Session, get_arguments: Callable[[], Any], find: Finder
         arguments = get_arguments()
         as_json = isinstance(arguments, dict) and str(arguments.get("format")).lower() == "json"
         request = parse_request(arguments)
-        text = fit(
-            session.call(request, find), int(min(request.max_chars, ceiling)), to_json if as_json else to_answer
-        )[1]
+        reply = session.call(request, find)
+        _, text = fit(reply, int(min(request.max_chars, ceiling)), to_json if as_json else to_answer)
     except Exception as error:
         return {"content": [{"type": "text", "text": failure_text(as_failure(error), as_json)}], "isError": True}
     return {"content": [{"type": "text", "text": text}], "isError": False}
@@ -5175,9 +5245,8 @@ class Server:
         if not isinstance(version, str) or META + "clientCapabilities" not in meta:
             raise RpcError(BAD_PARAMS, "_meta needs protocolVersion and clientCapabilities.")
         if version != NEW_PROTOCOL:
-            raise RpcError(
-                BAD_VERSION, "Unsupported protocol version.", data={"supported": supported, "requested": version}
-            )
+            versions = {"supported": supported, "requested": version}
+            raise RpcError(BAD_VERSION, "Unsupported protocol version.", data=versions)
         if method == "server/discover":
             result: Json = {"supportedVersions": supported, "capabilities": {"tools": {}}}
         else:
@@ -5441,7 +5510,7 @@ def highlighter(text: str) -> Callable[[str], str]:
     """Colours the words that share a stem with one in `text`, or start with it."""
 
     def stems(words: Iterable[str]) -> set[str]:
-        return set(map(stem_of, tokens_of(words).values()))
+        return set(map(any_ending, tokens_of(words).values()))
 
     words = [word for keyword in find_keywords(text) for phrase, _ in keyword.phrases for word in phrase]
     asked = stems(words)
@@ -5571,9 +5640,9 @@ def build_parser() -> Parser:
     )
 
     def add(name: str, help: str, metavar: str = "", action: str = "store", choices: Sequence[str] = ()) -> None:
-        form: Json = (
-            {"action": action, "metavar": metavar, "choices": choices or None} if metavar else {"action": "store_true"}
-        )
+        form: Json = {"action": "store_true"}
+        if metavar:
+            form = {"action": action, "metavar": metavar, "choices": choices or None}
         parser.add_argument(*SHORT_FLAGS.get(name, ()), flag(name), help=help, **form)
 
     for name, (kind, help, metavar, choices) in ARGUMENTS.items():
@@ -5605,17 +5674,23 @@ def chosen_action(given: Json, arguments: Json) -> str:
     return action
 
 
-def parse_command_line(argv: Sequence[str], knows_all_options: bool = True) -> Options:
+def read_flags(argv: Sequence[str], knows_all_options: bool) -> tuple[Json, list[str]]:
+    """The options, and the words."""
     end = argv.index("--") if "--" in argv else len(argv)
     namespace, words = build_parser().parse_known_args(argv[:end])
-    given = vars(namespace)
+    if knows_all_options and "help" not in namespace:
+        for word in words:
+            if re.fullmatch(r"-+[^\W\d_][^ ]*", word):
+                raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
+    return vars(namespace), [*words, *argv[end + 1 :]]
+
+
+def parse_command_line(argv: Sequence[str], knows_all_options: bool = True) -> Options:
+    given, words = read_flags(argv, knows_all_options)
     if "help" in given:
         return Options({}, "help")
-    for word in words if knows_all_options else ():
-        if re.fullmatch(r"-+[^\W\d_][^ ]*", word):
-            raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
     arguments = {name: given[name] for name in ARGUMENTS if name in given}
-    if words := [*filter(None, [arguments.get("query")]), *words, *argv[end + 1 :]]:
+    if words := [*filter(None, [arguments.get("query")]), *words]:
         arguments["query"] = decode(encode(" ".join(words)))  # Under LANG=C, UTF-8 arrives as stray bytes.
     action = chosen_action(given, arguments)
     if action in TOOL_ACTIONS and action in given:
@@ -5639,20 +5714,18 @@ def slash_arguments(command: str) -> Json:
             return list(map(unquoted, value))
         return re.sub(r"""^(["'])(.*)\1$""", r"\2", value) if isinstance(value, str) else value
 
-    arguments = options.arguments
-    return {
-        name: value if name == "query" and "exact" not in arguments else unquoted(value)
-        for name, value in arguments.items()
-    }
+    arguments = {name: unquoted(value) for name, value in options.arguments.items()}
+    if "query" in arguments and "exact" not in arguments:
+        arguments["query"] = options.arguments["query"]
+    return arguments
 
 
 def slash_help() -> str:
-    lines = [
-        f"{flag(name)} {row.metavar or '|'.join(row.choices)}".ljust(32) + row.help for name, row in ARGUMENTS.items()
-    ]
-    return "\n".join(
-        ["/memfs-search WORDS [options], or --history, or --status. Words after -- are never options.", *lines]
-    )
+    lines = ["/memfs-search WORDS [options], or --history, or --status. Words after -- are never options."]
+    for name, argument in ARGUMENTS.items():
+        usage = f"{flag(name)} {argument.metavar or '|'.join(argument.choices)}"
+        lines.append(usage.ljust(32) + argument.help)
+    return "\n".join(lines)
 
 
 class LettaServer(Server):
@@ -5698,11 +5771,11 @@ def call_tool(session: Session, options: Options, as_json: bool) -> None:
     request = parse_request(arguments)._replace(format="json" if as_json else "text")
     reply = session.call(request, options.memory)
     render = to_json if as_json else to_answer
-    report, _ = fit(
-        (lambda budget: with_absolute_paths(reply(budget))) if options.absolute else reply,
-        request.max_chars,
-        lambda report: render(report) + "\n",
-    )
+
+    def report_for(budget: int) -> ToolReport:
+        return with_absolute_paths(reply(budget)) if options.absolute else reply(budget)
+
+    report, _ = fit(report_for, request.max_chars, lambda report: render(report) + "\n")
     show(report, as_json, request.files_only)
 
 
