@@ -32,7 +32,7 @@ bench: $(ENVS)/test/ready
 	PATH="$$PATH:$(NODE_BIN)" PYTHONPATH=.:tests $(ENVS)/test/bin/python tests/bench/speed.py $(ARGS)
 
 fuzz: $(ENVS)/fuzz/ready
-	for target in frontmatter passages query request; do \
+	for target in frontmatter passages query exact removals request; do \
 	  PYTHONPATH=. $(ENVS)/fuzz/bin/python tests/fuzz.py $$target \
 	    -max_total_time=$(FUZZ_SECONDS) -timeout=5 -artifact_prefix=.cache/ || exit 1; \
 	done

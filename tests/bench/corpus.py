@@ -37,7 +37,7 @@ class Writer:
 
     def add_history(self, memory, commits):
         """Each commit rewrites one of twenty small notes; the last one is missing from the remote."""
-        memory.init().commit({})
+        memory.commit({})
         stream = []
         for number in range(commits):
             stream += ["commit refs/heads/main", f"committer A <a@example.org> {1767300000 + number} +0000", "data 0"]

@@ -4,7 +4,8 @@ LoCoMo (Maharana et al., 2024; CC BY-NC 4.0) is data/locomo10.json in github.com
 becomes a memory with one dated note a sitting. Its authors' labels say which turns answer a question.
   ndcg    nDCG@10 over notes
   top1    the first note holds an answering turn
-  answer  a snippet among the first five holds 60% of the three-word runs of an answering turn
+  answer  the text reply, with every argument at its default, holds 60% of the three-word runs of an answering turn
+  chars   the length of that reply
 """
 
 import argparse
@@ -38,19 +39,18 @@ def write_sittings(memory, conversation):
     return turns
 
 
-def shows(snippet, turn):
-    shown, wanted = (re.findall(r"[^\W_]+", text.casefold()) for text in (snippet, turn))
+def shows(reply, turn):
+    shown, wanted = (re.findall(r"[^\W_]+", text.casefold()) for text in (reply, turn))
     runs = [" ".join(wanted[start : start + 3]) for start in range(max(1, len(wanted) - 2))]
     return mean(f" {run} " in f" {' '.join(shown)} " for run in runs) >= 0.6
 
 
-def score(report, evidence):
+def score(report, reply, evidence):
     relevant = {path for path, _ in evidence}
     found = [path in relevant for path in paths(report)]
     gain = sum(is_relevant / math.log2(rank) for rank, is_relevant in enumerate(found, 2))
     ideal = sum(1 / math.log2(rank + 2) for rank in range(min(10, len(relevant))))
-    snippets = [result["snippet"] for result in report["results"][:5] if result["path"] in relevant]
-    return gain / ideal, any(found[:1]), any(shows(snippet, turn) for snippet in snippets for _, turn in evidence)
+    return gain / ideal, any(found[:1]), any(shows(reply, turn) for _, turn in evidence), len(reply)
 
 
 def scores(sample, mode):
@@ -64,7 +64,8 @@ def scores(sample, mode):
             for question in sample["qa"]:
                 evidence = [turns[key] for key in re.findall(r"D\d+:\d+", str(question["evidence"])) if key in turns]
                 if evidence and question["category"] != UNANSWERABLE:
-                    yield score(server.search(question["question"], limit=10, mode=mode), evidence)
+                    report = server.search(question["question"], limit=10, mode=mode)
+                    yield score(report, server.text(question["question"], mode=mode), evidence)
 
 
 def main():
@@ -75,7 +76,8 @@ def main():
     options = parser.parse_args()
     samples = json.loads(options.file.read_text("utf-8"))[: options.conversations]
     rows = [row for sample in samples for row in scores(sample, options.mode)]
-    print("{} questions  ndcg {:.3f}  top1 {:.3f}  answer {:.3f}".format(len(rows), *map(mean, zip(*rows))))
+    summary = "{} questions  ndcg {:.3f}  top1 {:.3f}  answer {:.3f}  chars {:.0f}"
+    print(summary.format(len(rows), *map(mean, zip(*rows))))
 
 
 if __name__ == "__main__":

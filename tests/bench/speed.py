@@ -16,9 +16,10 @@ from pathlib import Path
 from statistics import median
 
 from corpus import Writer
-from support import COMMAND, SCRIPT, Memory, Server
+from support import COMMAND, Memory, Server
 
 RUNS = 9
+LAUNCHER = ".letta/mods/memfs-search"
 
 
 def timed(call, *arguments):
@@ -45,9 +46,17 @@ def peak_megabytes(memory, query):
     return int(output.split()[-1]) / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def wordings(query):
+    words = query.split()
+    return [" ".join(words[start : start + 4][::-1]) for start in range(3)]
+
+
 def against_peers(memory, queries):
     def ripgrep(query):
         run(memory, "rg", "-ilF", *(f"-e{word}" for word in sorted(query.split(), key=len)[-3:]), memory.root)
+
+    def ripgrep_lines(query):
+        run(memory, "rg", "-inF", f"-e{query}", memory.root)
 
     def edit(query):
         with open(edited, "a", encoding="utf-8") as file:
@@ -57,8 +66,8 @@ def against_peers(memory, queries):
     def search(query):
         assert memory.json("--", query)["ok"]
 
-    def search_as_module(query):
-        run(memory, sys.executable, "-m", SCRIPT.stem, "--json", "--", query).check_returncode()
+    def launch(query):
+        run(memory, memory.home / LAUNCHER, "--json", "--", query).check_returncode()
 
     def search_qmd(query):
         run(memory, "qmd", "search", "--json", query)
@@ -72,12 +81,14 @@ def against_peers(memory, queries):
     edited = next(memory.root.rglob("*.md"))
     other_homes = [Memory(tempfile.mkdtemp(dir=memory.home), memory.root) for _ in range(2)]
     race("first search", first_search, "qmd", add_collection, [*other_homes, memory])
-    race("whole process", search, "qmd", search_qmd, queries[:RUNS])
-    shutil.copy(SCRIPT, memory.home)
-    race("with -m", search_as_module, "qmd", search_qmd, queries[:RUNS])
+    race("the script", search, "qmd", search_qmd, queries[:RUNS])
+    memory.run("--install").check_returncode()
+    race("the launcher", launch, "qmd", search_qmd, queries[:RUNS])
     with Server(memory) as server:
         server.call(query="warm up")
         race("warm call", lambda query: server.call(query=query), "rg", ripgrep, queries)
+        race("with also", lambda query: server.call(query=query, also=wordings(query)), "rg", ripgrep, queries)
+        race("exact", lambda query: server.call(query=query, exact=True), "rg", ripgrep_lines, queries)
         race("after an edit", edit, "rg", ripgrep, queries[:RUNS])
     [index] = memory.home.glob(".cache/memfs-search/*/notes.sqlite")
     size = index.stat().st_size / 2**20
@@ -103,6 +114,10 @@ def features(writer, queries, semantic):
     rare = max(writer.words[100:200], key=len)
     return {
         "question": query,
+        "also": query | {"also": queries[1:4]},
+        "exact": {"query": rare, "exact": True},
+        "exact, common": {"query": "the", "exact": True},
+        "miss": {"query": "which xylophone quartz", "path": "topic-0"},
         "typo": {"query": rare[:3] + rare[4:]},
         "Chinese": {"query": writer.chinese(12)},
         "common word": {"query": "the"},
@@ -114,21 +129,34 @@ def features(writer, queries, semantic):
         "full": query | {"full": True},
         "assets": query | {"assets": True},
         "status": {"action": "status"},
+        "list": {"path": "."},
+        "recent list": {"since": "7d"},
+        "commit list": {"action": "history", "path": "."},
         "history": query | {"action": "history"},
+        "exact history": {"query": rare, "exact": True, "action": "history"},
         **{mode: query | {"mode": mode} for mode in ("semantic", "hybrid") if semantic},
     }
 
 
+def flags(arguments):
+    for name, given in arguments.items():
+        for value in given if isinstance(given, list) else [given]:
+            yield f"--{name}" if value is True else f"--{name}={value}"
+
+
+def after_a_commit(memory, server):
+    memory.commit({"log/0.md": str(time.time())})
+    return timed(lambda: server.call(query="ticket"))
+
+
 def through_every_interface(memory, cases):
     def shell(arguments):
-        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in arguments.items()]
-        return timed(lambda: memory.run(*flags).check_returncode())
+        return timed(lambda: run(memory, memory.home / LAUNCHER, *flags(arguments)).check_returncode())
 
     def mod(arguments):
         print(json.dumps(arguments), file=node.stdin, flush=True)
         return float(node.stdout.readline())
 
-    memory.run("--install")
     host = ["node", Path(__file__).with_name("mod_host.mjs")] if shutil.which("node") else ["true"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with Server(memory) as server, subprocess.Popen(host, env=memory.env, **pipes) as node:
@@ -142,6 +170,7 @@ def through_every_interface(memory, cases):
         for name, arguments in cases.items():
             times = [median(call(arguments) for _ in range(5)) for call in interfaces.values()]
             print(f"  {name:<14}" + "".join(f"{spent:9.1f}" for spent in times), flush=True)
+        print(f"  {'after a commit':<32}{median(after_a_commit(memory, server) for _ in range(5)):9.1f}")
     for action in ("status", "diff"):
         print(f"  sync {action:<9}{median(timed(memory.run, '--sync', action) for _ in range(3)):9.1f}")
 
@@ -158,6 +187,8 @@ def measure(home, count, options):
     else:
         writer.fill(memory, count, options.size)
         queries = [writer.phrase(7) for _ in range(30)]
+    memory.init().git("config", "gc.auto", "0")
+    memory.commit({})
     print(f"{sum(1 for _ in memory.root.rglob('*.md')):,} files")
     time.sleep(2.5)  # Files changed within the last two seconds are read again on every search.
     against_peers(memory, queries)
