@@ -4205,9 +4205,9 @@ def rooms_for(hits: list[Hit], request: Request, match: str, budget: int) -> lis
 
 
 def describe_versions(query: Query, hits: list[Hit], room: int, full: bool) -> Result:
-    """In history, each hit in a file is another version of it, and gets at least a sentence."""
+    """In history, each hit in a file is another version of it. None can be opened, so each gets a sentence."""
     shares = [room] * len(hits) if full else share_out(room, hits)
-    best, *others = (describe(query, [hit], share or min(room, 1), full) for hit, share in zip(hits, shares))
+    best, *others = (describe(query, [hit], share or 1, full) for hit, share in zip(hits, shares))
     return best._replace(also=tuple(others))
 
 
@@ -4529,7 +4529,8 @@ class Past:
         return note._replace(description=old.description, fields=json.dumps(old.fields), title=title)
 
     def recall(self, note: Entry) -> Entry:
-        return self.as_it_was(*self.versions[note.id])
+        entry, blob, line = self.versions[note.id]
+        return entry if entry.source == "message" else self.as_it_was(entry, blob, line)
 
     def passes(self, commit: Commit, path: str, blob: str) -> object:
         note = Entry(0, path, day=commit.date)

@@ -181,3 +181,16 @@ def test_no_repository_no_git_and_no_commits(memory):
     assert memory.json("--history", "x")["error"]["code"] == "git_failed"
     assert memory.init().json("--history", "x", env={"PATH": ""})["error"]["code"] == "no_git"
     assert recall(memory, "x") == []
+
+
+def test_every_result_shows_its_text_since_none_can_be_opened(repo):
+    repo.commit({"a.md": "The kestrel hunts voles.", "b.md": "An old kestrel.", "c.md": "A young kestrel."})
+    repo.commit(dict.fromkeys(["a.md", "b.md", "c.md"]))
+    reply = repo.run("--history", "kestrel hunts voles").stdout
+    assert "An old kestrel." in reply and "A young kestrel." in reply
+
+
+def test_a_commit_message_does_not_borrow_the_title_of_a_note(repo):
+    repo.commit({"a.md": "# Voles\nMany."}, "Ines counted them")
+    [result] = recall(repo, "Ines")
+    assert (result["heading"], result["description"]) == ("", "")

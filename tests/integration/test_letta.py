@@ -87,7 +87,10 @@ def test_subagents_search_their_parents_memory(letta):
 
 def test_an_upgrade_from_the_first_release(letta):
     released = letta.home / "memfs_search.py"
-    released.write_bytes(subprocess.check_output(["git", "show", "7e3552a:memfs_search.py"], cwd=PROJECT))
+    shown = subprocess.run(["git", "show", "7e3552a:memfs_search.py"], cwd=PROJECT, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs a clone with the project's history")
+    released.write_bytes(shown.stdout)
     subprocess.run([sys.executable, released, "--install"], env=letta.env, check=True)
     agent = letta.create_agent(NOTES)
     old_cache = letta.memory(agent).root / ".git/memfs-search"
