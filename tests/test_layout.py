@@ -30,6 +30,7 @@ def test_a_section_uses_only_those_above_it():
     for title, code in reversed(SECTIONS.items()):
         assert not globals_used(scope_of(code)) & below, title
         below |= {symbol.get_name() for symbol in scope_of(code).get_symbols() if symbol.is_assigned()}
+        below &= vars(memfs_search).keys()  # From Python 3.12 on, a comprehension's variables are listed too.
 
 
 def test_every_argument_is_a_field_of_the_request():
