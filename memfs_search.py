@@ -3470,7 +3470,7 @@ class Qmd:
 
 GIT = """git -c core.fsmonitor=false -c core.quotePath=false -c core.splitIndex=false -c core.hooksPath=/dev/null
     -c core.attributesFile=/dev/null -c color.ui=false -c log.showSignature=false -c log.diffMerges=separate
-    -c log.showRoot=true -c log.follow=false -c diff.orderFile=/dev/null -c diff.renameLimit=1000
+    -c log.showRoot=false -c log.follow=false -c diff.orderFile=/dev/null -c diff.renameLimit=1000
     -c diff.algorithm=histogram -c merge.renames=true -c merge.renameLimit=7000 -c merge.directoryRenames=false
     -c merge.renormalize=false -c merge.default=text -c i18n.logOutputEncoding=UTF-8 -c gc.auto=0
     -c maintenance.auto=false""".split()
@@ -3533,7 +3533,7 @@ def open_git(root: str, env: Env, children: Children) -> Git:
 
 # ---- Commits ----
 
-COMMIT_LOG = """log -z --raw -c --no-abbrev --no-renames --no-notes --ignore-missing
+COMMIT_LOG = """log -z --raw -c --root --no-abbrev --no-renames --no-notes --ignore-missing
     --format=%H%x00%aI%x00%s%x00%b HEAD --""".split()
 
 
@@ -3564,12 +3564,13 @@ def shallow_notices(root: str) -> Notices:
 
 # ---- Text that commits removed ----
 
+# Without --root: the first commit removed nothing, and may be most of the memory.
 PATCH_LOG = """log --patch --text --unified=0 --inter-hunk-context=0 -m --full-history --find-renames --full-index
     --no-ext-diff --no-textconv --no-notes --no-color --src-prefix=a/ --dst-prefix=b/ --ignore-missing
     --format=%x01%H%x20%P HEAD --""".split()
 PATCH_HEADER = rb"\nindex (\w+)\.\.\w+.*\n--- (.*)\n\+\+\+ (.*)"
 LINK_OR_SUBMODULE = rb"(?m)^(?:index|\w+ file mode) .*1[26]0000$"
-LINE_MARKS = r"(?:\s|[-*+>#]+\s|\d+[.)]\s)*"
+LINE_MARKS = r"\A(?:\s|[-*+>#]+\s|\d+[.)]\s)+"
 
 
 class Hunk(NamedTuple):
@@ -3599,7 +3600,7 @@ class Removal(NamedTuple):
 
 def statement(text: str) -> str:
     """A line or sentence, however it is wrapped, indented or bulleted."""
-    return one_line(re.sub("^" + LINE_MARKS, "", text))
+    return one_line(regex(LINE_MARKS).sub("", text, 1))
 
 
 def statements(text: str) -> set[str]:
@@ -5085,9 +5086,11 @@ def fit(reply: Reply, max_chars: int, render: Callable[[Report], str]) -> tuple[
     if size(text := render(report)) <= max_chars and not report.omitted:
         return report, text
     budget = 0
-    for power in reversed(range(max_chars.bit_length())):  # a binary search
-        if budget + 2**power <= max_chars and size(render(cut_to(budget + 2**power))) <= max_chars:
-            budget += 2**power
+    step = max_chars // 2
+    while step > budget // 64:  # a binary search, to within a few percent
+        if size(render(cut_to(budget + step))) <= max_chars:
+            budget += step
+        step //= 2
     report = cut_to(budget)
     if size(text := render(report)) > max_chars:
         raise bad_arguments("max_chars is too small.", f"Use {size(text)} or more.")

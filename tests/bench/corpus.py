@@ -40,7 +40,8 @@ class Writer:
         memory.commit({})
         stream = []
         for number in range(commits):
-            stream += ["commit refs/heads/main", f"committer A <a@example.org> {1767300000 + number} +0000", "data 0"]
+            stream += ["commit refs/heads/main", f"committer A <a@example.org> {1767300000 + number} +0000"]
+            stream += ["data <<END", self.phrase(6), "END"]
             stream += ["from refs/heads/main^0"] * (not number)
             stream += [f"M 100644 inline log/{number % 20}.md", "data <<END", self.paragraph(), "END", ""]
         options = {"cwd": memory.root, "env": memory.env, "text": True, "check": True}
