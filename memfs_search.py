@@ -158,7 +158,7 @@ TITLE_SHARE = 0.6  # A title says what a note is about, but seldom the answer.
 SPREAD_POWER = 0.3  # A word that is all over a note does not point at the answer in it.
 OPENING_BOOST = 1.5  # A note says what matters first.
 OPENING_SENTENCES = 4  # The boost has halved by here.
-NEWEST_ENTRY_BOOST = 2.0  # a log's newest matching entry against its oldest
+NEWEST_ENTRY_BOOST = 1.3  # a log's newest matching entry against its oldest
 CLOSE_CARRY = 0.9  # the share that passes to its neighbour in a paragraph, or to what it introduces
 LOOSE_CARRY = 0.4  # and across the end of a paragraph
 
@@ -1289,11 +1289,11 @@ def link_targets(text: str) -> list[str]:
 
 STOP_WORDS = frozenset(
     """a about after again all also am an and any are arent as at be because been before being between both but by can
-    cant could couldnt did didnt do does doesnt doing dont during each for from had has have having he her here hers him
-    his how i if in into is isnt it its just many may me might more most much my no nor not of on once only or other our
-    ours out over she should shouldnt so some such than that the their theirs them then there these they this those
-    through to too until up us very was wasnt we were what when where which while who whom whose why will with wont
-    would you your yours""".split()
+    cant could couldnt did didnt do does doesnt doing dont during each for from had hadnt has hasnt have havent having
+    he her here hers him his how i if in into is isnt it its just many may me might more most much my no nor not of on
+    once only or other our ours out over she should shouldnt so some such than that the their theirs them then there
+    these they this those through to too until up us very was wasnt we were werent what when where which while who whom
+    whose why will with wont would wouldnt you your yours""".split()
 )
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer and kana; then Han, and Hangul, whose particles join a word.
 SYLLABIC = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff"
@@ -2753,7 +2753,7 @@ def share_out(chars: int, hits: list[Hit]) -> list[int]:
 def place_boost(page: Page, sentence: int, days: list[int]) -> float:
     """For being new among a log's `days`, or else early in the note."""
     if page.days[sentence]:
-        return math.pow(NEWEST_ENTRY_BOOST, days.index(page.days[sentence]) / len(days))
+        return math.pow(NEWEST_ENTRY_BOOST, days.index(page.days[sentence]) / max(1, len(days) - 1))
     if sentence < page.start:
         return 1
     boost = 1 + OPENING_BOOST / (1 + (sentence - page.start) / OPENING_SENTENCES)

@@ -175,3 +175,9 @@ def test_a_warm_call_starts_no_process_even_after_an_edit(memory):
     memory.env["PYTHONPATH"] = str(memory.home)
     with Server(memory.write({"b.md": "more tea"})) as server:
         assert updated(server)["a.md"] == "2024-01-05" and server.find("tea", since="7d") == ["b.md"]
+
+
+@pytest.mark.parametrize("verb", ["hadn't", "hasn't", "haven't", "weren't", "wouldn't", "didn't"])
+def test_a_negated_auxiliary_is_no_missing_word(memory, verb):
+    report = memory.write({"a.md": "The kestrel nested."}).search(f"why {verb} the kestrel nested")
+    assert (report["match"], report["unknown_words"]) == ("strong", [])
