@@ -175,8 +175,9 @@ WHOLE_NOTE_STRETCH = 1.25  # A note may overdraw its share so much to be shown w
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
 VECTOR_WEIGHT = 0.15
-VECTOR_DOUBT_WEIGHT = 0.9  # more, by the share of the query that the best keyword hit does not hold in one passage
-VECTOR_RANK_OFFSET = 5  # The bonus has halved by this rank.
+VECTOR_DOUBT_WEIGHT = 0.9  # more, by the share that the best keyword hit lacks of the wording that it covers best
+VECTOR_RANK_OFFSET = 2  # The bonus has halved by this rank,
+SEMANTIC_RANK_OFFSET = 5  # and by this one the score in semantic mode.
 
 # ---- From a request to hits ----
 
@@ -2667,9 +2668,18 @@ def keyword_pools(tables: Tables, query: Query, admitted: set[int] | None) -> It
         is_first = False
 
 
-def by_rank(hits: list[Hit]) -> list[Hit]:
+def coverage(clues: list[Clue], hit: Hit) -> float:
+    """The share of a wording that a hit holds. Half of a word is for being in it, and half for its passage."""
+    asked = held = 0.0
+    for needles, weight, credit in clues:
+        asked += weight if needles else weight * UNKNOWN_WEIGHT
+        held += weight * credit * (bool(needles & hit.held) + bool(needles & hit.passage)) / 2
+    return held and held / asked
+
+
+def by_rank(hits: list[Hit], offset: int) -> list[Hit]:
     """QMD gives an order, but no scores."""
-    return [hit._replace(score=VECTOR_RANK_OFFSET / (VECTOR_RANK_OFFSET + rank)) for rank, hit in enumerate(hits)]
+    return [hit._replace(score=offset / (offset + rank)) for rank, hit in enumerate(hits)]
 
 
 def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
@@ -2678,9 +2688,9 @@ def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     doubt = 1.0
     if keyword:
         best = keyword[0]
-        doubt -= query.weigh(best.passage & query.admitting.keys()) / query.weigh(query.admitting)
+        doubt -= max(coverage(clues, best) for clues in query.wordings)
         fused = {hit.note.id: hit._replace(score=hit.score / best.score) for hit in reversed(keyword)}
-    for hit in by_rank(vector):
+    for hit in by_rank(vector, VECTOR_RANK_OFFSET):
         bonus = (VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt) * hit.score
         known = fused.get(hit.note.id, hit._replace(score=0))
         fused[hit.note.id] = known._replace(score=known.score + bonus)
@@ -2698,15 +2708,6 @@ def by_file(hits: Iterable[Hit]) -> list[list[Hit]]:
 
 
 # ---- The verdict ----
-
-
-def coverage(clues: list[Clue], hit: Hit) -> float:
-    """The share of a wording that a hit holds. Half of a word is for being in it, and half for its passage."""
-    asked = held = 0.0
-    for needles, weight, credit in clues:
-        asked += weight if needles else weight * UNKNOWN_WEIGHT
-        held += weight * credit * (bool(needles & hit.held) + bool(needles & hit.passage)) / 2
-    return held and held / asked
 
 
 def answers(query: Query, hit: Hit) -> bool:
@@ -4495,7 +4496,7 @@ def search(space: Workspace, request: Request) -> Reply:
 
         def blend(query: Query, hits: list[Hit]) -> list[Hit]:
             vector = [vector_hit(query, mirror.tables, *place) for place in places]
-            return by_rank(vector + hits) if vectors_first else fuse(query, hits, vector)
+            return by_rank(vector + hits, SEMANTIC_RANK_OFFSET) if vectors_first else fuse(query, hits, vector)
 
         return answer_in(scope._replace(blend=blend), request, notices)
 

@@ -134,5 +134,6 @@ def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
     def hit(path, score=0):
         return memfs_search.Hit(memfs_search.Entry(ord(path), path), None, score, set(), {"held"}, 0, {}, {"held"})
 
-    query = memfs_search.Query({"held": 1 - doubt, "lacked": doubt}, {"held": 1, "lacked": 1}, [], {}, [], [], {})
+    clues = [memfs_search.Clue({"held"}, 1 - doubt), memfs_search.Clue({"lacked"}, doubt)]
+    query = memfs_search.Query({}, {}, [clues], {}, [], [], {})
     assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner
