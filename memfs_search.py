@@ -478,7 +478,7 @@ def one_line(text: str) -> str:
 
 def caseless(text: str) -> str:
     """Composed too, unless a run of marks is so long that sorting it would take quadratic time."""
-    if not (text.isascii() or re.search(r"[^\w\x00-\x7f]{200}", text)):
+    if not (unicodedata.is_normalized("NFC", text) or re.search(r"[^\w\x00-\x7f]{200}", text)):
         text = unicodedata.normalize("NFC", text)
     return text.lower().replace("ς", "σ")
 
@@ -1808,7 +1808,8 @@ class Tables:
         return dict(self.rows(f"SELECT id, path FROM notes WHERE id IN ({sql})", *apart, fts_all(alternatives)))
 
     def pages_with(self, note_id: int, alternatives: list[Needles]) -> list[int]:
-        sql = "SELECT id FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ? AND +note = ?"
+        sql = """SELECT id FROM fts CROSS JOIN pages ON pages.id = fts.rowid WHERE fts MATCH ? AND +note = ?
+            ORDER BY number"""
         return self.column(sql, fts_all(alternatives), note_id)
 
     def texts_with(self, piece: str, phrases: Iterable[Iterable[str]]) -> Iterator[tuple[Entry, int, str]]:
@@ -2563,6 +2564,7 @@ def plan_query(request: Request, tables: Tables, present: Tables) -> Query:
 POOL = 16  # pages scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
 PROPOSAL_MATCHES = 1_500  # FTS5 rates every match, so beyond so many the commoner terms are left to our own scoring.
 MAX_LINKS_FOLLOWED = 8
+MAX_PAGES_SCORED = 6  # of one note, so that a huge one leaves room for others
 CLOSE_READS = 5  # of a pool, the pages whose passages are scored
 
 
@@ -2646,13 +2648,13 @@ def proposals(tables: Tables, query: Query, admitted: set[int] | None) -> Iterat
     terms = sorted(query.admitting, key=query.admitting.__getitem__)
     rarest = terms[: 1 + bisect_left(list(accumulate(map(query.admitting.__getitem__, terms))), PROPOSAL_MATCHES)]
     matches = [fts_all(zip(query.quoted)), fts_any(query.quoted), fts_any(rarest), fts_any(terms)]
-    seen = set()
+    seen: dict[int, set[int]] = defaultdict(set)  # by note
     for match in filter(None, dict.fromkeys(matches)):
         for limit in (POOL, -1):
             rows = tables.propose(match, limit, admitted)
-            for _, page_id in rows:
-                if page_id not in seen:
-                    seen.add(page_id)
+            for note_id, page_id in rows:
+                if page_id not in seen[note_id] and len(seen[note_id]) < MAX_PAGES_SCORED:
+                    seen[note_id].add(page_id)
                     yield page_id
             if len(rows) < POOL:
                 break
@@ -4158,6 +4160,7 @@ def filter_test(request: Request, root: str) -> Test:
 # ---- Three ways to find: ranked, exact, and a list ----
 
 MAX_OLDER_VERSIONS = 3
+END_PAGES = 16  # of a huge note's matching pages, so many are read at each end, where a log has its newest entry
 MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
 
 
@@ -4236,12 +4239,14 @@ def newest_entry(hit: Hit) -> int:
 
 
 def with_other_pages(hits: list[Hit], query: Query, scope: Scope) -> list[Hit]:
-    """All the pages of a long note that match as well as its best. In a log, the newest of them takes the lead."""
+    """The pages of a long note that match as well as its best. In a log, the newest of them takes the lead."""
     best = hits[0]
     if (best.page.is_last and not best.page.number) or not (wanted := fullest_match(query, best)):
         return hits
     pages = {hit.page.number: hit for hit in hits}
-    for note, page in map(scope.tables.load, scope.tables.pages_with(best.note.id, wanted)):
+    matching = scope.tables.pages_with(best.note.id, wanted)
+    del matching[END_PAGES:-END_PAGES]
+    for note, page in map(scope.tables.load, matching):
         hit = pages.get(page.number) or score_page(query, note, page)._replace(score=0)
         pages[page.number] = with_passage(query, hit)._replace(score=hit.score)
     newest = max((hit for hit in pages.values() if hit.passage >= best.passage), key=newest_entry)
@@ -5154,6 +5159,7 @@ class Server:
         from threading import Lock, Thread
 
         self.session = session
+        session.progress = lambda: None  # Edits hours apart are no long job.
         self.find = find
         self.initialized = False
         self.calls: SimpleQueue[Any] = SimpleQueue()

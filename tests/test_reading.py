@@ -108,3 +108,11 @@ def test_a_list_of_hashes_is_text(server, memory):
     hashes = [random.Random(n).randbytes(32).hex() for n in range(9)]
     memory.write({"a.md": "\n".join(hashes)})
     assert server.find(hashes[4]) == ["a.md"]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_the_newest_entry_of_a_huge_log_is_shown_and_other_notes_are_found(memory, order):
+    entries = [f"## {year}-01-05\nThe gate code is {year * 3}.\n\n{filler(450)}\n" for year in range(1990, 2030)]
+    memory.write({"log.md": "".join(order(entries)), "other.md": "A gate." + filler(50)})
+    log, other = memory.search("gate code")["results"]
+    assert (log["heading"], other["path"]) == ("2029-01-05", "other.md") and "6087" in log["snippet"]

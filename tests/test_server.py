@@ -1,5 +1,6 @@
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -106,3 +107,12 @@ def test_memory_use_stays_flat_over_ten_thousand_calls(server, memory):
     memory.write({"a.md": "kestrel"})
     settled = kilobytes_after(range(1000))
     assert kilobytes_after(range(1000, 10_000)) < settled + 4000
+
+
+def test_a_server_reports_no_progress_for_an_edit(memory, capfd):
+    with Server(memory) as server:
+        for word in ("kestrel", "merlin"):
+            memory.write({"a.md": word})
+            assert server.find(word)
+            time.sleep(1.1)
+    assert capfd.readouterr().err == ""
