@@ -844,7 +844,7 @@ def locked(path: str, wait: float, flags: int = os.O_RDWR | os.O_CREAT) -> Itera
 # ---- Frontmatter ----
 
 QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'"""
-YAML_KEY = r"""("[^"]{1,80}"|'[^']{1,80}'|[\w$@][\w./-]{0,80}(?: [\w./-]{1,40}){0,3}) ?:(?:[ \t]+|$)"""
+YAML_KEY = r"""("[^"\\]{1,80}"|'[^']{1,80}'|[\w$@][\w./-]{0,80}(?: [\w./-]{1,40}){0,3}) ?:(?:[ \t]+|$)"""
 YAML_ESCAPES = dict(zip("0abtnvfreN_LP", "\0\a\b\t\n\v\f\r\x1b\x85\xa0\u2028\u2029"))
 MAX_KEY_CHARS = 200  # Every nested key repeats its parents, so a small header could otherwise fill the memory.
 
@@ -864,8 +864,18 @@ def unescape_yaml(escape: re.Match[str]) -> str:
     return chr(min(int(code[1:], 16), sys.maxunicode))
 
 
+def fold_lines(text: str) -> str:
+    """YAML's folding: a line break is a space, an empty line is a break, and indented lines keep theirs."""
+    if "\n" not in text:
+        return text
+    return re.sub(r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])", lambda line: line[1] + (line[2] or " "), text)
+
+
 def parse_scalar(text: str, is_prose: bool = False) -> str:
-    """A plain or quoted value whose lines are already folded."""
+    """A plain or quoted value, on one line or several."""
+    if text.startswith('"'):
+        text = re.sub(r"(\\\\)|\\\n", r"\1", text)  # A backslash at the end of a line joins it to the next.
+    text = fold_lines(text)
     quoted = text.startswith(('"', "'")) and re.fullmatch(rf"(?s)({QUOTED})(?:\s+#.*)?", text)
     if not quoted:
         return (text if is_prose else text.partition(" # ")[0]).strip()  # YAML would also cut at "see #12".
@@ -874,13 +884,6 @@ def parse_scalar(text: str, is_prose: bool = False) -> str:
         return value.replace("''", "'")
     value = re.sub(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", unescape_yaml, value)
     return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def fold_lines(text: str) -> str:
-    """YAML's folding: a line break is a space, an empty line is a break, and indented lines keep theirs."""
-    if "\n" not in text:
-        return text
-    return re.sub(r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])", lambda line: line[1] + (line[2] or " "), text)
 
 
 def parse_block_scalar(header: str, lines: list[str], key_indent: int) -> str:
@@ -900,17 +903,14 @@ def parse_value(key: str, first: str, rest: list[str], key_indent: int) -> Itera
         yield key, parse_block_scalar(block[1], rest, key_indent)
         return
     text = "\n".join(line.strip(" \t") for line in (first, *rest)).rstrip("\n")
-    if first.startswith('"'):
-        text = re.sub(r"(\\\\)|\\\n", r"\1", text)  # A backslash at the end of a line joins it to the next.
-    text = fold_lines(text)
     flow = text if text.endswith(("]", "}")) else text.partition(" # ")[0].rstrip()
     is_prose = key == "description"  # whose # and brackets are meant as text
-    has_text_between = '"' not in flow and "'" not in flow and re.search(r"[]}] *[^]}, ]", flow)
+    has_text_between = '"' not in flow and "'" not in flow and re.search(r"[]}]\s*[^]},\s]", flow)
     if is_prose or has_text_between or flow[:1] + flow[-1:] not in ("[]", "{}"):
         yield key, parse_scalar(text, is_prose)
         return
-    item = rf"""(?:["']?([\w-]{{1,80}})["']?: )?({QUOTED}|[^\s,\[\]{{}}][^,\[\]{{}}]*)"""
-    for name, value in re.findall(item, flow):
+    item = rf"""(?s)(?:(["']?)([\w-]{{1,80}})\1:\s+)?({QUOTED}|[^\s,\[\]{{}}][^,\[\]{{}}]*)"""
+    for _, name, value in re.findall(item, flow):
         yield nested_key(key, name), parse_scalar(value.strip())
 
 

@@ -1,6 +1,6 @@
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from memfs_search import SENTENCE_CHARS, cut_pages, parse_note, sentences_of, split_frontmatter
@@ -93,6 +93,9 @@ VALUES = st.text("ab é猫:#'\"\\,[]{}-\n", min_size=1, max_size=60)
 
 
 @settings(max_examples=600)
+@example({"name": ['": ']}, '"', False, 20)
+@example({"tags": ["todo: call", '\\"', ":: \n:"]}, None, None, 20)
+@example({"tags": [':::::::"" \n:']}, None, None, 20)
 @given(
     st.dictionaries(st.sampled_from(["name", "some-key", "tags"]), VALUES | st.lists(VALUES, min_size=1), min_size=1),
     st.sampled_from([None, '"', "'", "|", ">"]),
