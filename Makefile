@@ -21,12 +21,15 @@ lint: $(ENVS)/lint/ready
 test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL)
 	PATH="$(NODE_BIN):$$PATH" TEST_MODEL="$(MODEL)" $(ENVS)/integration/bin/python -m pytest tests/integration $(ARGS)
 
-# Through pipes, since Windows programs cannot use every kind of stream that make may have.
+# Through pipes, since Windows programs cannot use every kind of stream that make may have. Wine fails to start about one
+# process in thousands. A randomly placed heap can take an address that it needs, hence setarch; and failures run again.
+WINE_PYTEST = : | WINEPREFIX="$(WINDOWS)/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 \
+  WINEPATH="Z:$(WINDOWS)/python/Library/bin;Z:$(WINDOWS)/git/bin;Z:$(WINDOWS)/node" \
+  setarch -R wine "$(WINDOWS)/python/python.exe" -m pytest tests --ignore tests/integration \
+  -o addopts=-q -o "cache_dir=Z:$(WINDOWS)/pytest" $(ARGS)
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/ready
-	set -o pipefail; : | WINEPREFIX="$(WINDOWS)/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 \
-	  WINEPATH="Z:$(WINDOWS)/python/Library/bin;Z:$(WINDOWS)/git/bin;Z:$(WINDOWS)/node" \
-	  wine "$(WINDOWS)/python/python.exe" -m pytest tests --ignore tests/integration $(ARGS) 2>&1 | cat
+	set -o pipefail; $(WINE_PYTEST) --cache-clear 2>&1 | cat || $(WINE_PYTEST) --last-failed 2>&1 | cat
 
 bench: $(ENVS)/test/ready
 	PATH="$$PATH:$(NODE_BIN)" PYTHONPATH=.:tests $(ENVS)/test/bin/python tests/bench/speed.py $(ARGS)
