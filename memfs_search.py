@@ -2589,14 +2589,16 @@ def score_page(query: Query, note: Entry, page: Page) -> Hit:
 
 def locate(hit: Hit) -> dict[int, Needles]:
     """The terms in each sentence that has some."""
+    if hit.sentences:
+        return hit.sentences
     page = hit.page
     sentences: dict[int, Needles] = defaultdict(set)
-    for needle in () if hit.sentences else hit.held:
+    for needle in hit.held:
         at = page.tokens.find(needle)
         while at >= 0:
             sentences[bisect_right(page.token_cuts, at) % len(page.kinds)].add(needle)
             at = page.tokens.find(needle, at + 1)
-    return hit.sentences or dict(sentences)
+    return dict(sentences)
 
 
 def context(page: Page, sentences: dict[int, Needles], sentence: int) -> Needles:
@@ -2742,7 +2744,8 @@ CUT_MARK = "[… cut]"
 
 def likelihoods(hits: list[Hit]) -> list[float]:
     odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(hits)]
-    return [share / sum(odds) for share in odds]
+    total = sum(odds)
+    return [share / total for share in odds]
 
 
 def share_out(chars: int, hits: list[Hit]) -> list[int]:
@@ -2923,7 +2926,9 @@ def describe(query: Query, hits: list[Hit], room: int, full: bool) -> Result:
     worths = sentence_worths(query, hit)
     best = best_sentence(worths)
     share, *shares = [room] + [0] * len(others) if full else share_out(room, hits)
-    shown = set() if not room else body_around(page, best, room) if full else choose_sentences(page, worths, share)
+    shown: set[int] = set()
+    if room:
+        shown = body_around(page, best, room) if full else choose_sentences(page, worths, share)
     pieces = {page.number: text_of(page, shown)}
     wanted = fullest_match(query, hit)
     more_lines = unshown_lines(hit, wanted, shown)
@@ -3304,7 +3309,7 @@ def passages_of(tables: Tables, note_id: int) -> Iterator[tuple[str, Passage]]:
         about = note.description[:SENTENCE_CHARS] or re.sub("[-_]", " ", decode(link_name(note.path)))
         for sentences in cut_passages(page):
             text = text_of(page, set(sentences))
-            if text or sentences == range(page.start, len(page.kinds)):
+            if text or sentences == body_of(page):
                 document = f"# {one_line(about + ' ' + heading_trail(page, sentences[-1]))}\n{text}\n"
                 name = hashlib.sha256(encode(document)).hexdigest()[:24] + ".md"
                 yield name, Passage(page.number, sentences, document)
@@ -4218,8 +4223,8 @@ def describe_versions(query: Query, hits: list[Hit], room: int, full: bool) -> R
 
 def squeezed(result: Result, query: Query, size: int) -> Result:
     """For a budget that may not buy even the best sentence, or the description."""
-    stem = max(query.admitting, key=query.weights.__getitem__, default="").split("~")[0].strip()
     if size < min(len(result.snippet), SENTENCE_CHARS):
+        stem = max(query.admitting, key=query.weights.__getitem__, default="").split("~")[0].strip()
         result = result._replace(snippet=around(result.snippet, stem, size), whole="")
     return result._replace(description=shortened(result.description, size), heading=shortened(result.heading, size))
 
@@ -4294,7 +4299,8 @@ def notes_holding(literal: str, scope: Scope) -> Iterator[tuple[Entry, int, str]
     """The index narrows the search by what is sure to be in it: the longest ASCII piece, and plain inner chunks."""
     piece = max(re.findall("[ -~]*", literal), key=len)
     inner = [chunk for chunk in literal.split(" ")[1:-1] if re.fullmatch(r"(?a)[\w.,()/-]{1,40}", chunk)]
-    phrases = [map(Lexicon(scope.tables).stemmed, words) for words in map(words_of, inner[:MAX_WORDINGS]) if words]
+    lexicon = Lexicon(scope.tables)
+    phrases = [map(lexicon.stemmed, words) for words in map(words_of, inner[:MAX_WORDINGS]) if words]
     for note, first_line, text in scope.tables.texts_with(piece, phrases):
         if scope.admits(note.id) and literal in caseless(text):
             yield note, first_line, text
@@ -5033,8 +5039,8 @@ def verdict_line(report: SearchReport) -> str:
     return printable(" ".join(parts))
 
 
-def is_paths_alone(report: Report) -> bool:
-    return isinstance(report, SearchReport) and any(isinstance(item, FileName) for item in report.results)
+def is_paths_alone(report: SearchReport) -> bool:
+    return any(isinstance(item, FileName) for item in report.results)
 
 
 def search_lines(report: SearchReport, style: Style) -> Iterator[str]:

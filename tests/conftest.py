@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from remotes import diverge
-from support import SESSIONS, WINDOWS, Memory, Server
+from support import WINDOWS, Memory, Server, close_sessions
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -18,8 +18,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def sessions_are_closed():
     yield
-    while SESSIONS:
-        SESSIONS.pop().close()
+    close_sessions()
 
 
 @pytest.fixture

@@ -147,6 +147,11 @@ class Memory:
         return Path(self.json("--status")["index"]).parent
 
 
+def close_sessions():
+    while SESSIONS:
+        SESSIONS.pop().close()
+
+
 @contextmanager
 def scratch_memory():
     """For property-based tests, which need one for each example."""
@@ -154,8 +159,7 @@ def scratch_memory():
         try:
             yield Memory(home)
         finally:
-            while SESSIONS:
-                SESSIONS.pop().close()
+            close_sessions()
 
 
 class Server:
