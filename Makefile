@@ -10,7 +10,7 @@ export HYPOTHESIS_STORAGE_DIRECTORY := .cache/hypothesis
 .PHONY: test lint test-integration test-windows bench fuzz dist clean
 
 test: $(ENVS)/test/ready
-	$(ENVS)/test/bin/python -m pytest tests --ignore tests/integration --ignore tests/windows $(ARGS)
+	$(ENVS)/test/bin/python -m pytest tests -n auto --ignore tests/integration --ignore tests/windows $(ARGS)
 
 lint: $(ENVS)/lint/ready
 	$(ENVS)/lint/bin/ruff check .

@@ -480,12 +480,19 @@ def caseless(text: str) -> str:
     """Composed too, unless a run of marks is so long that sorting it would take quadratic time."""
     if not (unicodedata.is_normalized("NFC", text) or re.search(r"[^\w\x00-\x7f]{200}", text)):
         text = unicodedata.normalize("NFC", text)
-    return text.lower().replace("ς", "σ")
+    return text.replace("İ", "i").lower().replace("ς", "σ").replace("ı", "i")
 
 
 # ==== 2. Paths ========================================================================================================
 
 # ---- What differs by system ----
+
+HOST_NAMESPACE = "pid:[4026531836]"  # Linux's first, which no sandbox has
+
+
+def pid_namespace() -> str:
+    return basename(realpath("/proc/self/ns/pid")) if sys.platform == "linux" else HOST_NAMESPACE
+
 
 if sys.platform == "win32":
     import ctypes
@@ -531,7 +538,7 @@ if sys.platform == "win32":
     def kill(child: Child) -> None:
         child.kill()
 
-    def is_dead(pid: int) -> bool:
+    def is_dead(pid: int, namespace: str) -> bool:
         return False  # Python's only way to ask would end the process.
 
     def is_sudo_in(folder: str) -> bool:
@@ -557,11 +564,12 @@ else:
         with suppress(OSError):
             os.killpg(child.pid, signal.SIGKILL)
 
-    def is_dead(pid: int) -> bool:
+    def is_dead(pid: int, namespace: str) -> bool:
+        """From inside a sandbox's PID namespace every other process looks dead, so that proves nothing."""
         try:
             os.kill(pid, 0)
         except OSError as error:
-            return isinstance(error, ProcessLookupError)
+            return isinstance(error, ProcessLookupError) and namespace == pid_namespace()
         return False
 
     def is_sudo_in(folder: str) -> bool:
@@ -611,14 +619,19 @@ def agent_stores(env: Env) -> list[str]:
     return [join(local, "memfs"), join(letta_dir(env), "agents")]
 
 
+def agent_folder(env: Env, agent: str) -> str:
+    """An agent's memory, if it has one. Nothing is listed, since Letta's sandbox on macOS forbids that."""
+    folders = [join(store, agent, "memory") for store in agent_stores(env) if agent.strip(".") == basename(agent) != ""]
+    return next(filter(isdir, folders), "")
+
+
 def agent_folders(env: Env) -> dict[str, str]:
     """Every agent's memory folder, by id."""
-    folders: dict[str, str] = {}
-    for store in filter(isdir, agent_stores(env)):
-        for agent_id in sorted(os.listdir(store)):
-            if isdir(folder := join(store, agent_id, "memory")):
-                folders.setdefault(agent_id, folder)
-    return folders
+    agents = []
+    for store in agent_stores(env):
+        with suppress(OSError):
+            agents += sorted(os.listdir(store))
+    return {agent: folder for agent in agents if (folder := agent_folder(env, agent))}
 
 
 def agent_name(folder: str) -> str:
@@ -640,7 +653,7 @@ def named_memory(folder: str, found_by: str) -> Memory:
 
 
 def memory_by_id(env: Env, agent: str, found_by: str, others: str = "") -> Memory:
-    if folder := agent_folders(env).get(agent):
+    if folder := agent_folder(env, agent):
         return named_memory(folder, found_by)
     local, cloud = agent_stores(env)
     tried = join(local if agent.startswith("agent-local-") else cloud, agent, "memory")
@@ -649,7 +662,7 @@ def memory_by_id(env: Env, agent: str, found_by: str, others: str = "") -> Memor
 
 def memory_by_id_or_name(env: Env, agent: str) -> Memory:
     folders = agent_folders(env)
-    if agent and agent not in folders:
+    if agent and not agent_folder(env, agent):
         named = {key: path for key, path in folders.items() if caseless(agent_name(path)) == caseless(agent)}
         if len(named) > 1:
             raise NoMemoryError(f"Several agents are named '{agent}': {list_agents(named)}.", fix="Pass --agent ID.")
@@ -657,10 +670,10 @@ def memory_by_id_or_name(env: Env, agent: str) -> Memory:
     return memory_by_id(env, agent, "--agent", f" Agents here: {list_agents(folders) or 'none'}.")
 
 
-def parents_memory(env: Env, agent: str | None) -> Memory | None:
+def parents_memory(env: Env, agent: str) -> Memory | None:
     """A subagent that has no memory of its own may search its parent's."""
     parent = env.get("LETTA_PARENT_AGENT_ID", "").strip()
-    if env.get("LETTA_CODE_AGENT_ROLE") == "subagent" and parent and agent not in agent_folders(env):
+    if env.get("LETTA_CODE_AGENT_ROLE") == "subagent" and parent and not agent_folder(env, agent):
         return memory_by_id(env, parent, "LETTA_PARENT_AGENT_ID")
     return None
 
@@ -678,7 +691,7 @@ def inherited_memory(env: Env) -> Memory:
                 raise
             text = f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead."
             warnings = (Notice("memory", text),)
-    if memory := parents_memory(env, env.get(agent_variable)):
+    if memory := parents_memory(env, env.get(agent_variable, "")):
         return memory._replace(warnings=warnings)
     if agent_variable:
         return memory_by_id(env, env[agent_variable], agent_variable)._replace(warnings=warnings)
@@ -691,7 +704,7 @@ def inherited_memory(env: Env) -> Memory:
 
 def host_memory(env: Env, context: Json) -> Memory:
     """The memory of the agent that Letta Code is running. An inherited MEMORY_DIR may be another agent's."""
-    if not context.get("memoryDir") and (memory := parents_memory(env, context.get("agentId"))):
+    if not context.get("memoryDir") and (memory := parents_memory(env, context.get("agentId") or "")):
         return memory
     if context.get("enabled") is False:
         raise NoMemoryError("Memory (MemFS) is off for this agent.", fix="Turn it on, and run without --stateless.")
@@ -762,13 +775,17 @@ def is_inside(path: str, folder: str) -> bool:
     return join(path, "").startswith(join(folder, ""))
 
 
+def cache_home(env: Env) -> str:
+    return join(home_path(env, *CACHE_HOME), "memfs-search")
+
+
 def cache_dir(root: str, env: Env) -> str:
     """Outside the memory, where exports and grep do not reach. Empty where nothing may be kept on disk."""
     own, shared = git_folders(root)
     if own != shared:  # Letta makes a worktree for every reflection, and would leave its cache behind.
         return ""
     real_root = realpath(root)
-    parent = join(home_path(env, *CACHE_HOME), "memfs-search")
+    parent = cache_home(env)
     for store in map(realpath, agent_stores(env)):
         for folder in (dirname(real_root), realpath(dirname(root))):  # The memory folder may be a symlink.
             if is_inside(dirname(folder), store):
@@ -1820,7 +1837,7 @@ class Tables:
                 SELECT note FROM {pages} CROSS JOIN texts USING (id) WHERE text LIKE :piece ESCAPE '!'
                 UNION SELECT note FROM long_notes)  -- The piece may straddle two pages.
             ORDER BY path, id"""
-        values = {"match": match, "piece": "%" + re.sub("[%_!]", r"!\g<0>", piece) + "%"}
+        values = {"match": match, "piece": "%" + re.sub("[ik;`]", "_", re.sub("[%_!]", r"!\g<0>", piece)) + "%"}
         for note in map(entry_from, self.db.execute(sql, values).fetchall()):
             sql = """SELECT first_line, text, cuts, CASE WHEN number THEN start ELSE 0 END
                 FROM pages JOIN texts USING (id) WHERE note = ? ORDER BY number"""
@@ -3082,16 +3099,25 @@ QMD_MAX_ORPHANS = 30  # QMD looks at the 60 nearest vectors, live or not, for it
 Say = Callable[[str], None]
 
 
+def remembered_path_file(env: Env) -> str:
+    return join(cache_home(env), "qmd-path")
+
+
+def search_paths(env: Env, children: Children) -> Iterator[str]:
+    """A desktop app has neither the PATH that --qmd-setup ran with, nor a login shell's."""
+    yield env.get("PATH", "")
+    yield read_file(remembered_path_file(env))
+    for shell in filter(None, (env.get("SHELL"), "/bin/sh")):
+        with suppress(MemfsError):
+            login = children.run(Command([shell, "-lc", 'echo "\nPATH=$PATH"'], env, "/"))
+            yield decode(login.output).rpartition("\nPATH=")[2].partition("\n")[0]
+
+
 def find_qmd(env: Env, children: Children) -> tuple[str, str]:
-    """The program, if there is one, and the PATH to run it with. A desktop app lacks a login shell's PATH."""
+    """The program, if there is one, and the PATH to run it with."""
     import shutil
 
-    path = env.get("PATH", "")
-    for shell in ("", env.get("SHELL"), "/bin/sh") if HAS_QMD else ():
-        if shell:
-            with suppress(MemfsError):
-                login = children.run(Command([shell, "-lc", 'echo "\nPATH=$PATH"'], env, "/"))
-                path = decode(login.output).rpartition("\nPATH=")[2].partition("\n")[0]
+    for path in search_paths(env, children) if HAS_QMD else ():
         if program := shutil.which("qmd", path=path):
             return abspath(program), path
     return "", ""
@@ -3481,7 +3507,7 @@ GIT = """git -c core.fsmonitor=false -c core.quotePath=false -c core.splitIndex=
     -c log.showRoot=false -c log.follow=false -c diff.orderFile=/dev/null -c diff.renameLimit=1000
     -c diff.algorithm=histogram -c merge.renames=true -c merge.renameLimit=7000 -c merge.directoryRenames=false
     -c merge.renormalize=false -c merge.default=text -c i18n.logOutputEncoding=UTF-8 -c gc.auto=0
-    -c maintenance.auto=false""".split()
+    -c maintenance.auto=false -c core.safecrlf=false""".split()
 DROPPED_GIT_VARIABLE = "GIT_(?!AUTHOR_|COMMITTER_|EXEC_PATH|CONFIG_)"  # Containers give safe.directory by the last.
 
 
@@ -3776,13 +3802,13 @@ def find_heads(git: Git) -> Heads:
 
 
 @contextmanager
-def scratch_git(git: Git, keep_objects: bool = False) -> Iterator[Git]:
+def scratch_git(git: Git, keep_objects: bool = False, parent: str | None = None) -> Iterator[Git]:
     """The same repository with a copy of its index and, unless asked to keep them, another place for new objects."""
     import shutil
     import tempfile
 
     own, shared = git_folders(git.root)
-    with tempfile.TemporaryDirectory(prefix="memfs-search-") as folder:
+    with tempfile.TemporaryDirectory(prefix="memfs-search-", dir=parent) as folder:
         env = git.env | {"GIT_INDEX_FILE": join(folder, "index")}
         with suppress(FileNotFoundError):
             shutil.copy2(join(own, "index"), folder)
@@ -3938,7 +3964,8 @@ def half_merged(commit: str, cause: str) -> MemfsError:
 
 def has_dead_owner(lock: str) -> bool:
     with suppress(ValueError, LookupError, TypeError, OverflowError):
-        return is_dead(json.loads(read_file(lock))["pid"])
+        owner = json.loads(read_file(lock))
+        return is_dead(owner["pid"], owner.get("pidNamespace", HOST_NAMESPACE))
     return False
 
 
@@ -3953,11 +3980,13 @@ def letta_lock(lock: str) -> Iterator[None]:
                 os.remove(lock)
     token = str(uuid.uuid4())
     draft = f"{lock}.{token}.tmp"
-    write_file(draft, json.dumps({"pid": os.getpid(), "acquiredAt": int(time.time() * 1000), "token": token}))
+    owner = {"pid": os.getpid(), "pidNamespace": pid_namespace(), "acquiredAt": int(time.time() * 1000), "token": token}
+    write_file(draft, json.dumps(owner))
     try:
         os.link(draft, lock)
     except FileExistsError:
-        raise refusal("memory_locked", f"Another process holds {lock}.", "Try again when it has finished.") from None
+        fix = "Try again when it has finished. If it has died, delete that file."
+        raise refusal("memory_locked", f"Another process holds {lock}.", fix) from None
     finally:
         os.remove(draft)
     try:
@@ -4018,9 +4047,9 @@ def run_pre_commit(scratch: Git) -> None:
             raise refusal("hook_rejected", cause, "Mend that, or pick the other side.")
 
 
-def commit_merge(git: Git, heads: Heads, choices: Choices) -> str:
+def commit_merge(git: Git, heads: Heads, choices: Choices, folder: str | None) -> str:
     """A commit that holds both heads, made with plumbing so that the post-commit hook, which pushes, never runs."""
-    with scratch_git(git, keep_objects=True) as scratch:
+    with scratch_git(git, keep_objects=True, parent=folder) as scratch:
         tree, conflicts = try_merge(scratch, heads)
         check_choices(choices, conflicts)
         if not tree:
@@ -4060,12 +4089,24 @@ def fast_forward(git: Git, pending: str, commit: str, paths: set[str]) -> None:
     os.remove(pending)
 
 
-def sync_resolve(git: Git, choices: Choices) -> SyncResolved:
+def empty_merge_folder(git: Git, cache: str) -> str | None:
+    """For the hook's copy of the notes, which a killed run leaves behind. None if the cache cannot be written."""
+    with suppress(OSError):
+        make_private_dir(cache)
+        folder = join(cache, "merge-" + digest_of(encode(git.root)))
+        remove_folder(folder)
+        make_private_dir(folder)
+        return folder
+    return None
+
+
+def sync_resolve(git: Git, choices: Choices, cache: str) -> SyncResolved:
     git_dir = git_folders(git.root)[0]
     with letta_lock(join(git_dir, "letta-memory-operation.lock")):
+        folder = empty_merge_folder(git, cache)
         heads = find_heads(git)
         check_ready_to_merge(git, git_dir, heads)
-        commit = commit_merge(git, heads, choices)
+        commit = commit_merge(git, heads, choices, folder)
         before = git.tree(heads.local)
         after = git.tree(commit)
         changed = differing(before, after)
@@ -4127,7 +4168,7 @@ def day_of(note: Entry) -> str:
 
 
 class Argument(NamedTuple):
-    kind: str  # a JSON Schema type, or "date"
+    kind: str  # a key of READERS
     help: str
     metavar: str = ""
     choices: Collection[str] = ()
@@ -4141,7 +4182,7 @@ class Filter(NamedTuple):
 FILTERS = {
     "path": Filter(path_test, Argument("array", 'Only these folders or globs; "." is all', "GLOB")),
     "exclude": Filter(exclude_test, Argument("array", "Not these folders or globs", "GLOB")),
-    "where": Filter(where_test, Argument("array", "Frontmatter, each as key=value", "KEY=VALUE")),
+    "where": Filter(where_test, Argument("pairs", "Frontmatter, each as key=value", "KEY=VALUE")),
     "since": Filter(
         lambda day, _: lambda note: day_of(note) >= day,
         Argument("date", "Dated on or after: 2026-08-03, 2026-08 or 7d", "DATE"),
@@ -4679,6 +4720,9 @@ def qmd_setup(space: Workspace, say: Say) -> Done:
         if has_moved():
             say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
     qmd.nearest("memory")  # Ready means that a query works.
+    with suppress(OSError):  # as in a sandbox
+        make_private_dir(cache_home(space.env))
+        write_file(remembered_path_file(space.env), qmd.store.found[1])
     return Done(f"Semantic search is ready: {counted(total, 'passage')}.", passages=total, model=model)
 
 
@@ -4722,16 +4766,18 @@ ARGUMENTS = {
     "max_chars": Argument("integer", "Cap on the whole reply", "N"),
     "format": Argument("string", "Form of the reply", choices=("text", "json")),
 }
+JSON_TYPES = {"date": "string", "pairs": "array"}
 
 
 def tool_schema() -> Json:
     properties = {}
     for name, argument in ARGUMENTS.items():
+        json_type = JSON_TYPES.get(argument.kind, argument.kind)
         facts = {
-            "type": argument.kind.replace("date", "string"),
+            "type": json_type,
             "description": argument.help,
             "enum": list(argument.choices),
-            "items": argument.kind == "array" and {"type": "string"},
+            "items": json_type == "array" and {"type": "string"},
             "default": Request._field_defaults[name],
         }
         properties[name] = {key: value for key, value in facts.items() if value}
@@ -4763,15 +4809,29 @@ def read_boolean(value: object) -> bool:
     return read_choice(value, ("true", "false", "yes", "no", "1", "0")) in ("true", "yes", "1")
 
 
-def read_integer(value: object) -> int:
-    """A number below 1, or with a fraction, is clamped."""
+def read_integer(value: object) -> int | None:
+    """Some providers make a model fill every argument, so 0 or less means that none was given."""
     with suppress(ValueError, OverflowError):
-        return max(1, int(float(read_string(value))))
+        return max(0, int(float(read_string(value)))) or None
     raise ValueError("a number")
 
 
-def read_array(value: object) -> Sequence[str]:
-    items: list[Any] = value if isinstance(value, list) else [value]
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def list_items(value: Any, takes_pairs: bool) -> list[Any]:
+    """Some hosts send a list as JSON text. An object stands for its key=value pairs."""
+    if isinstance(value, str) and re.match(r"""\s*(?:\[\s*[]"]|\{\s*[}"])""", value):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict) and takes_pairs:
+        return [f"{key}={item}" for key, given in value.items() for item in as_list(given) if item is not None]
+    return as_list(value)
+
+
+def read_array(value: object, takes_pairs: bool = False) -> Sequence[str]:
+    items = [item for given in as_list(value) for item in list_items(given, takes_pairs)]
     if len(items) > MAX_LIST_ITEMS or not all(isinstance(item, str) and len(item) < 1_000 for item in items):
         raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
     return tuple(item.strip() for item in items if item.strip())
@@ -4797,6 +4857,7 @@ READERS: dict[str, Callable[[object], object]] = {
     "boolean": read_boolean,
     "integer": read_integer,
     "array": read_array,
+    "pairs": partial(read_array, takes_pairs=True),
     "date": read_date,
 }
 
@@ -4811,7 +4872,7 @@ def read_argument(name: str, value: object) -> Any:
 
 
 def check_request(request: Request) -> None:
-    if not (request.query or filters_in(request)) and TOOL_ACTIONS[request.action].takes_query:
+    if not (request.query or filters_in(request)) and request.action == "search":
         raise bad_arguments("The query is empty.", 'Give words to search for or, for a list, a filter like path ".".')
     if len(request.query) > MAX_QUERY_CHARS:
         raise bad_arguments(f"The query is over {MAX_QUERY_CHARS:,} characters.", "Send its key words.")
@@ -4823,15 +4884,21 @@ def check_request(request: Request) -> None:
         raise bad_arguments("since is after until.", "Swap them.")
 
 
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def parse_request(arguments: object) -> Request:
     if not isinstance(arguments, dict):
         raise bad_arguments("The arguments are not a JSON object.", 'Send one like {"query": "deploy steps"}.')
     if unknown := arguments.keys() - ARGUMENTS:
         raise bad_arguments(f"Unknown argument '{shortened(min(unknown), 60)}'.", f"Allowed: {', '.join(ARGUMENTS)}.")
-    given = {name: read_argument(name, value) for name, value in arguments.items() if value not in (None, "")}
-    request = Request(**given)
+    given = {name: read_argument(name, value) for name, value in arguments.items() if not is_blank(value)}
+    request = Request(**{name: value for name, value in given.items() if value is not None})
     query = request.query.strip()
-    if not (request.exact and query):
+    if query == "*" and not request.exact:
+        request = request._replace(query="", path=request.path or ["."])
+    elif not (request.exact and query):
         request = request._replace(query=query, exact=bool(query) and not words_of(query[:MAX_QUERY_CHARS]))
     check_request(request)
     return request
@@ -5079,6 +5146,14 @@ def warning_lines(report: Report) -> list[str]:
     return [printable(f"Warning: {text}") for text in texts]
 
 
+def emit(text: str, stream: IO[str]) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        if error.errno not in (EPIPE, EINVAL):  # Whoever read it has gone. Windows calls that an invalid argument.
+            raise
+
+
 def to_answer(report: Report) -> str:
     return "\n".join([to_text(report, Style()), *warning_lines(report)])
 
@@ -5231,8 +5306,7 @@ class Server:
     def send(self, reply: object) -> None:
         if reply:
             with self.output_lock:
-                sys.stdout.buffer.write(json.dumps(reply).encode() + b"\n")
-                sys.stdout.buffer.flush()
+                emit(json.dumps(reply), sys.stdout)
 
     def respond(self, message: Any) -> Json | None:
         """None if the request has been cancelled."""
@@ -5505,7 +5579,7 @@ SHOWN_WORD = f"[{UNSPACED}]|[^\\s!-/:-@\\[-`{{-~{UNSPACED}]+[+#]*"
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    emit(printable(message), sys.stderr)
 
 
 class IndexProgress:
@@ -5557,10 +5631,10 @@ def terminal_style(report: Report) -> Style:
 def show(report: Report, as_json: bool, is_piped: bool = False) -> None:
     """With `is_piped`, standard output holds paths or nothing."""
     if as_json:
-        print(to_json(report), flush=True)
+        emit(to_json(report), sys.stdout)
         return
     is_aside = is_piped and isinstance(report, SearchReport) and not report.results
-    print(to_text(report, terminal_style(report)), file=sys.stderr if is_aside else sys.stdout, flush=True)
+    emit(to_text(report, terminal_style(report)), sys.stderr if is_aside else sys.stdout)
     for line in warning_lines(report):
         say(line)
 
@@ -5612,13 +5686,12 @@ def in_memory(job: Callable[[Workspace, Options], Report]) -> Callable[[Session,
 
 
 def sync(space: Workspace, options: Options) -> Report:
+    # A linked worktree has no cache, and borrows that of the main one.
+    cache = space.cache or cache_dir(dirname(git_folders(space.root)[1]), space.env)
     if options.sync == "resolve":
         choices = parse_resolutions(options.resolutions)
-        return sync_resolve(space.git(), choices)
-    if options.sync == "status":
-        return sync_status(space.git())
-    # A linked worktree has no cache, so its diff goes into that of the main one.
-    return sync_diff(space.git(), space.cache or cache_dir(dirname(git_folders(space.root)[1]), space.env))
+        return sync_resolve(space.git(), choices, cache)
+    return sync_status(space.git()) if options.sync == "status" else sync_diff(space.git(), cache)
 
 
 ACTIONS = {
@@ -5630,7 +5703,7 @@ ACTIONS = {
     "reindex": Action(in_memory(lambda space, _: reindex(space)), "throw away this memory's cache, and index it again"),
     "sync": Action(in_memory(sync), "compare with the remote copy, or settle conflicts", ("status", "diff", "resolve")),
     "version": Action(lambda *_: Done(f"{TOOL_NAME} {VERSION}", version=VERSION), "print the version"),
-    "help": Action(lambda *_: print(build_parser().format_help(), end="", flush=True), "show this help"),
+    "help": Action(lambda *_: emit(build_parser().format_help().rstrip(), sys.stdout), "show this help"),
 }
 SHORT_FLAGS = {"limit": ["-n"], "help": ["-h"]}
 
@@ -5663,7 +5736,7 @@ def build_parser() -> Parser:
         parser.add_argument(*SHORT_FLAGS.get(name, ()), flag(name), help=help, **form)
 
     for name, (kind, help, metavar, choices) in ARGUMENTS.items():
-        add(name, help, metavar or "|".join(choices), "append" if kind == "array" else "store")
+        add(name, help, metavar or "|".join(choices), "append" if kind in ("array", "pairs") else "store")
     add("memory_dir", "The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)", "DIR")
     add("agent", "The agent whose memory to search", "ID_OR_NAME")
     add("absolute", "Print paths that work from any folder")
@@ -5815,11 +5888,8 @@ def main(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (EPIPE, EINVAL) and not error.filename:
-            return 0  # Whoever read our output has gone. Windows calls that an invalid argument.
         failure = as_failure(error)
-        with suppress(BrokenPipeError):
-            print(failure_text(failure, as_json), file=sys.stdout if as_json else sys.stderr, flush=True)
+        emit(failure_text(failure, as_json), sys.stdout if as_json else sys.stderr)
         return 2 if failure.code == "bad_arguments" else 1
     finally:
         session.close()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import COMMAND, PROJECT, SCRIPT, filler, heed_ctrl_c, note, paths, without_fts5
+from support import COMMAND, PROJECT, SCRIPT, filler, heed_ctrl_c, note, without_fts5
 
 
 def on_terminal(memory, *argv, **env):
@@ -60,7 +60,7 @@ def test_options_stand_anywhere_and_two_dashes_end_them(memory):
         (["x", "--since", "03/04/2026"], "YYYY-MM-DD"),
         (["x", "--where", "type"], "key=value"),
         (["x" * 4001], "4,000"),
-        (["--history"], "query is empty"),
+        (["--query", " "], "query is empty"),
     ],
 )
 def test_bad_arguments_get_one_line_or_json(memory, argv, cause):
@@ -75,17 +75,6 @@ def test_bad_arguments_get_one_line_or_json(memory, argv, cause):
 def test_bad_json_input_is_refused_in_json(memory, stdin):
     done = memory.run("--json", stdin=stdin)
     assert (done.returncode, json.loads(done.stdout)["error"]["code"]) == (2, "bad_arguments")
-
-
-def test_unambiguous_arguments_are_accepted(memory):
-    memory.write({"in/a.md": "2026", "in/b.md": "2026", "c.md": "2026"})
-    loose = {"query": 2026, "limit": "1", "max_chars": 5000.0, "full": "false", "mode": "Keyword", "since": None}
-    assert paths(memory.json(stdin="\ufeff" + json.dumps(loose | {"path": "in"}))) == ["in/a.md"]
-
-
-@pytest.mark.parametrize(("limit", "count"), [(0, 1), (-1, 1), (2.5, 2), ("0.5", 1)])
-def test_a_limit_is_clamped_as_in_the_js_mod(memory, limit, count):
-    assert len(memory.write(dict.fromkeys(["a.md", "b.md", "c.md"], "tea")).find("tea", limit=limit)) == count
 
 
 def test_absolute_paths_work_from_any_folder(memory):

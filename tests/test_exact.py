@@ -103,3 +103,8 @@ def test_exact_agrees_with_a_plain_scan(header, body, data):
     expected = [("a.md", at) for at, line in enumerate(text.lower().split("\n"), 1) if literal.lower() in line]
     with scratch_memory() as memory:
         assert places(memory.write({"a.md": text}).search_here(literal, exact=True)) == expected
+
+
+@pytest.mark.parametrize("literal", ["İZMİR", "izmir", "ALİ VELİ, İZ", "IŞIK", "300 k"])
+def test_letters_whose_other_case_is_ascii_are_found(memory, literal):
+    assert memory.write({"a.md": "ALİ VELİ, İZMİR: ışık, 300 \u212a"}).find(literal, exact=True) == ["a.md"]

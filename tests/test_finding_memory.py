@@ -1,6 +1,6 @@
 import pytest
 
-from support import Memory, paths
+from support import Memory, as_ordinary_user, paths
 
 LOCAL, CLOUD = ".letta/lc-local-backend/memfs", ".letta/agents"
 
@@ -92,3 +92,12 @@ def test_status_starts_with_four_fixed_lines_even_without_a_memory(memory):
     for given, shown in ((memory.home / "absent",) * 2, (None, "not set")):
         done = memory.run("--status", env={"MEMORY_DIR": given})
         assert (done.returncode, done.stdout.splitlines()[:2]) == (0, [f"MEMORY_DIR: {shown}", "exists: no"])
+
+
+@pytest.mark.posix
+def test_an_agent_is_found_where_the_agents_folder_cannot_be_listed(memory, agents):
+    (memory.home / CLOUD).chmod(0o311)  # as in Letta's sandbox on macOS
+    subagent = {"LETTA_CODE_AGENT_ROLE": "subagent", "AGENT_ID": "fresh", "LETTA_PARENT_AGENT_ID": "two"}
+    for argv, env in ((["--agent", "two"], {}), ([], subagent), ([], {"AGENT_ID": "two"})):
+        report = memory.json("secret", *argv, env={"MEMORY_DIR": None} | env, preexec_fn=as_ordinary_user)
+        assert paths(report) == ["two.md"]

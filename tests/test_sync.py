@@ -159,3 +159,10 @@ def test_after_any_resolve_both_heads_are_ancestors(ours, theirs, added, chance)
         assert resolve(memory, *choices)["ok"]
         assert [memory.git("merge-base", head, "HEAD") for head in heads] == heads
         assert "conflicts" not in status(memory) and "<<<<<<<" not in "".join(work_tree(memory).values())
+
+
+def test_status_works_where_git_refuses_mixed_line_ends(memory):
+    memory.init().commit({"a.md": "one\n"})
+    for setting in ("core.autocrlf", "core.safecrlf"):
+        memory.git("config", "--global", setting, "true")
+    assert status(memory.write({"b.md": "two\n"})) == {"newFiles": ["b"]}

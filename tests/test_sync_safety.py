@@ -12,6 +12,7 @@ import time
 
 import pytest
 
+from memfs_search import pid_namespace
 from remotes import add_hook, diverge, resolve, state, work_tree
 from support import COMMAND, Memory, as_ordinary_user, eventually
 
@@ -20,8 +21,8 @@ LOCK = ".git/letta-memory-operation.lock"
 MERGED = {"a.md": "theirs\n", "mine.md": "m\n", "new.md": "n\n"}
 
 
-def lock_of(pid):
-    return {LOCK: json.dumps({"pid": pid, "acquiredAt": 1, "token": "t"})}
+def lock_of(pid, **more):
+    return {LOCK: json.dumps({"pid": pid, "acquiredAt": 1, "token": "t", **more})}
 
 
 def finish_as_told(memory, error):
@@ -32,7 +33,7 @@ def finish_as_told(memory, error):
 def test_lettas_lock_is_held_while_it_works_and_then_released(torn):
     add_hook(torn, "pre-commit", f"cp {torn.root / LOCK} {torn.home}/seen")
     assert resolve(torn, ("a", "block"))["ok"] and not (torn.root / LOCK).exists()
-    assert json.loads((torn.home / "seen").read_text()).keys() == {"pid", "acquiredAt", "token"}
+    assert json.loads((torn.home / "seen").read_text()).keys() >= {"pid", "acquiredAt", "token"}
 
 
 @pytest.mark.parametrize("lock", [lock_of(os.getpid()), {LOCK: "half writ"}])
@@ -46,7 +47,29 @@ def test_a_lock_that_may_be_live_is_respected(torn, lock):
 def test_a_dead_owners_lock_is_cleared(torn):
     with subprocess.Popen([sys.executable, "-c", ""]) as dead:
         pass
-    assert resolve(torn.write(lock_of(dead.pid)), ("a", "block"))["ok"]
+    elsewhere = resolve(torn.write(lock_of(dead.pid, pidNamespace="pid:[1]")), ("a", "block"))
+    assert LOCK in elsewhere["error"]["message"]
+    assert resolve(torn.write(lock_of(dead.pid, pidNamespace=pid_namespace())), ("a", "block"))["ok"]
+
+
+@pytest.mark.posix
+def test_a_live_lock_is_respected_from_a_sandbox_that_cannot_see_its_owner(torn):
+    sandbox = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if not shutil.which("unshare") or subprocess.run([*sandbox, "true"]).returncode:
+        pytest.skip("no PID namespace to be had")
+    before = state(torn.write(lock_of(os.getpid())))
+    done = subprocess.run([*sandbox, *COMMAND, *RESOLVE], env=torn.env, capture_output=True, text=True)
+    assert LOCK in done.stdout and (torn.root / LOCK).exists() and state(torn) == before
+
+
+@pytest.mark.posix
+def test_killed_in_the_hook_it_leaves_notes_only_in_the_cache_and_the_next_run_clears_them(torn):
+    torn.env["TMPDIR"] = str(Memory(torn.home, torn.home / "tmp").root)
+    add_hook(torn, "pre-commit", f"kill -9 $(sed 's/[^0-9]*//; s/,.*//' {torn.root / LOCK})")
+    assert torn.run(*RESOLVE).returncode == -signal.SIGKILL
+    assert list(torn.cache.rglob("mine.md")) and not list((torn.home / "tmp").iterdir())
+    add_hook(torn, "pre-commit", "true")
+    assert torn.json(*RESOLVE)["ok"] and not list(torn.cache.rglob("mine.md"))
 
 
 @pytest.mark.parametrize(

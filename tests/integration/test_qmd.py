@@ -70,6 +70,12 @@ def test_qmd_is_found_on_a_login_shells_path(memory, shell):
     assert paths(semantic(memory, "car maintenance"))[0] == "!!!.md" and memory.json("--status")["qmd"] == "available"
 
 
+def test_set_up_remembers_a_qmd_that_only_an_interactive_shell_finds(memory):
+    assert memory.json("--qmd-setup")["ok"] and memory.json("--reindex")["ok"]
+    memory.env["PATH"] = "/absent"
+    assert paths(semantic(memory, "car maintenance"))[0] == "!!!.md"
+
+
 def test_an_edit_and_a_delete_are_seen_at_once(server, memory):
     semantic(server, "car")
     memory.write({"!!!.md": None, "🎉.MD": "The violin lesson moved to Thursday."})
