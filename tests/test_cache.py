@@ -80,9 +80,7 @@ def test_a_cache_that_cannot_be_written_is_still_used(memory):
     memory.write({"a.md": "alpha", "b.md": "bravo"})
     time.sleep(memfs_search.CLOCK_TICK_NS / 1e9 + 0.1)
     cache = memory.cache
-    (cache / "notes.sqlite").chmod(0o400)  # which changes its stamp, as a read-only mount would not
-    seal = (cache / "notes.sqlite.seal").read_text().partition("(")[0]
-    (cache / "notes.sqlite.seal").write_text(seal + str(memfs_search.stamp_of((cache / "notes.sqlite").stat())))
+    (cache / "notes.sqlite").chmod(0o400)
     spy = "import sys; sys.addaudithook(lambda event, args: event == 'open' and print(args[0], file=sys.stderr))"
     (memory.home / "sitecustomize.py").write_text(spy)
     memory.write({"b.md": "alpha too"})

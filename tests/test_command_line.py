@@ -110,7 +110,7 @@ def test_warnings_stay_out_of_a_pipe(memory):
 
 def test_full_gives_the_body_or_the_part_around_the_match(memory):
     memory.write({"short.md": note("A kestrel.\n\nMore.", a="b"), "long.md": f"{filler(300)}A walrus.\n{filler(300)}"})
-    assert memory.search("kestrel", full=True)["results"][0]["snippet"] == "A kestrel.\n\nMore."
+    assert memory.search("kestrel", full=True)["results"][0]["snippet"] == "a: b\nA kestrel.\n\nMore."
     report = memory.search("walrus", full=True)
     snippet = report["results"][0]["snippet"]
     assert "walrus" in snippet and snippet.endswith("cut]") and 5000 < len(snippet) <= 6000 and report["warnings"]

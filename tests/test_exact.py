@@ -69,7 +69,7 @@ def test_history_can_be_searched_exactly(memory):
     report = memory.search("port = 80", exact=True, action="history")
     assert [(result["source"], result["line"], result["commit"]) for result in report["results"]] == [
         ("removed", 2, commit),
-        ("message", 1, commit),
+        ("message", 0, commit),
     ]
     assert paths(memory.search("kept", exact=True, action="history")) == []
 

@@ -12,7 +12,7 @@ def repo(memory):
     return memory.init()
 
 
-def recall(repo, query, **arguments):
+def changes(repo, query, **arguments):
     return repo.search(query, action="history", **arguments)["results"]
 
 
@@ -21,21 +21,22 @@ def test_overwritten_text_comes_with_the_commit_that_removed_it(repo):
     commit = repo.commit(
         {"me é.md": note("# Home\nLives in Paris. Has a cat.", description="Facts")}, "Move", "2026-02-03"
     )
-    [result] = recall(repo, "where did I live")
-    expected = {"path": "me é.md", "line": 5, "snippet": "Lives in Berlin.", "heading": "Home", "description": "Facts"}
+    [result] = changes(repo, "where did I live")
+    expected = {"path": "me é.md", "line": 5, "heading": "Home", "description": "Facts"}
+    expected |= {"snippet": "# Home\nLives in Berlin. Has a cat.", "now": "Lives in Paris. Has a cat."}
     assert result.items() >= (expected | {"commit": commit, "subject": "Move"}).items()
     assert result["date"].startswith("2026-02-03")
-    assert recall(repo, "cat") == [] and repo.find("Berlin") == []
+    assert repo.find("Berlin") == []
     assert "removed 2026-02-03" in repo.run("--history", "berlin").stdout
 
 
-def test_text_that_moved_was_rewrapped_or_came_back_is_no_result(repo):
+def test_text_that_moved_or_was_rewrapped_is_no_result(repo):
     repo.commit(
         {"a.md": "alpha one\nkept\n", "b.md": "bravo two three\nfour five\n", "c.md": "charlie\n", "d.md": "delta"}
     )
-    repo.commit({"a.md": "kept\n", "z.md": "- alpha one\n", "b.md": "bravo two\nthree four five\n", "c.md": None})
-    repo.commit({"back.md": "charlie\n", "d.md": None, "renamed.md": "delta"})
-    assert recall(repo, "alpha bravo three charlie delta") == []
+    repo.commit({"a.md": "kept\n", "z.md": "- alpha one\n", "b.md": "bravo two\nthree four five\n"})
+    repo.commit({"d.md": None, "renamed.md": "delta"})
+    assert changes(repo, "alpha bravo three charlie delta") == []
 
 
 OSLO, BERGEN = "- Lives in Oslo\n", "- Lives in Bergen\n"
@@ -64,20 +65,20 @@ def test_an_overwritten_fact_is_found(repo, kind):
 def test_text_that_moved_and_left_a_pointer_is_no_result(repo):
     repo.commit({"a.md": f"# Ann\n{OSLO}"})
     repo.commit({"a.md": "# Ann\nSee [[ann]].\n", "ann.md": f"# Home\n{OSLO}"})
-    assert recall(repo, "Oslo") == []
+    assert changes(repo, "Oslo") == []
 
 
 def test_a_line_removed_twice_is_found_at_both_dates(repo):
     for month, code in enumerate([1111, 2222, 1111, 3333], 1):
         repo.commit({"a.md": f"Door code {code}\n"}, date=f"2024-0{month}-01")
-    assert recall(repo, "1111", until="2024-02-15")[0]["date"].startswith("2024-02-01")
-    assert recall(repo, "1111", since="2024-02-15")[0]["date"].startswith("2024-04-01")
+    assert changes(repo, "1111", until="2024-02-15")[0]["date"].startswith("2024-02-01")
+    assert changes(repo, "1111", since="2024-02-15")[0]["date"].startswith("2024-04-01")
 
 
 def test_removed_text_is_never_in_the_prompt(repo):
     repo.commit({"system/a.md": "gecko\nkept\n"})
     repo.commit({"system/a.md": "kept\n"})
-    assert recall(repo, "gecko")[0]["core"] is False
+    assert changes(repo, "gecko")[0]["core"] is False
 
 
 @pytest.mark.parametrize(("name", "assets"), [("dump.log", False), ("dump.log", True), ("dump.md", False)])
@@ -106,15 +107,15 @@ def test_thirty_thousand_rewritten_lines_finish(repo):
     """Anything quadratic outlasts the time that a test's child process is given."""
     for state in ("fine", "late"):
         repo.commit({"a.md": "".join(f"- Task {number} is {state}.\n\n" for number in range(30_000))})
-    assert "Task 29999 is fine" in recall(repo, "task 29999")[0]["snippet"]
+    assert "Task 29999 is fine" in changes(repo, "task 29999")[0]["snippet"]
 
 
 def test_each_earlier_belief_is_shown_under_its_file(repo):
     for month, city in enumerate(["Berlin", "Vienna", "Paris"], 1):
         repo.commit({"me.md": f"Lives in {city}.\n"}, date=f"2026-0{month}-01")
-    [result] = recall(repo, "lives")
+    [result] = changes(repo, "lives")
     assert [version["snippet"] for version in (result, *result["also"])] == ["Lives in Vienna.", "Lives in Berlin."]
-    assert recall(repo, "lives", until="2026-02-15")[0]["snippet"] == "Lives in Berlin."
+    assert changes(repo, "lives", until="2026-02-15")[0]["snippet"] == "Lives in Berlin."
 
 
 @pytest.mark.posix
@@ -128,9 +129,9 @@ def test_history_keeps_the_rules_on_files_words_and_filters(repo):
     repo.commit(files)
     repo.commit(dict.fromkeys(files))
     assert sorted(repo.find("kuberentes", action="history")) == ['q"\t.md', "x/a.md"]
-    assert len(recall(repo, "kubernetes", assets=True)) == 3
-    assert len(recall(repo, "kubernetes", path="x")) == len(recall(repo, "kubernetes", where="type=old plan")) == 1
-    assert recall(repo, "type") == [] and recall(repo, "plan")
+    assert len(changes(repo, "kubernetes", assets=True)) == 3
+    assert len(changes(repo, "kubernetes", path="x")) == len(changes(repo, "kubernetes", where="type=old plan")) == 1
+    assert changes(repo, "plan")
 
 
 def test_git_settings_and_an_inherited_git_dir_change_nothing(repo):
@@ -154,14 +155,6 @@ def test_safe_directory_from_the_environment_is_honoured(repo):
     assert paths(repo.json("--history", "alpha", env=trust)) == ["a.md"]
 
 
-def test_past_its_bound_history_searches_the_newest_commits_and_says_so(repo, monkeypatch):
-    for word in ("alpha", "bravo", "charlie", "delta"):
-        repo.commit({"a.md": word})
-    monkeypatch.setattr(memfs_search, "MAX_HISTORY_COMMITS", 2)
-    report = repo.search_here("alpha bravo", action="history")
-    assert report["results"][0]["snippet"] == "bravo" and "newest 2 commits" in report["warnings"][0]
-
-
 @pytest.mark.posix
 def test_a_git_that_hangs_is_stopped(repo, monkeypatch):
     repo.commit({"a.md": "alpha"})
@@ -180,7 +173,7 @@ def test_no_repository_no_git_and_no_commits(memory):
     (memory.root / ".git").mkdir()
     assert memory.json("--history", "x")["error"]["code"] == "git_failed"
     assert memory.init().json("--history", "x", env={"PATH": ""})["error"]["code"] == "no_git"
-    assert recall(memory, "x") == []
+    assert changes(memory, "x") == []
 
 
 def test_every_result_shows_its_text_since_none_can_be_opened(repo):
@@ -192,5 +185,5 @@ def test_every_result_shows_its_text_since_none_can_be_opened(repo):
 
 def test_a_commit_message_does_not_borrow_the_title_of_a_note(repo):
     repo.commit({"a.md": "# Voles\nMany."}, "Ines counted them")
-    [result] = recall(repo, "Ines")
+    [result] = changes(repo, "Ines")
     assert (result["heading"], result["description"]) == ("", "")

@@ -4,6 +4,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memfs_search
-from support import COMMAND, WINDOWS, Server, filler, paths, scratch_memory
+from support import COMMAND, SCRIPT, WINDOWS, Server, filler, paths, scratch_memory
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(server, memory):
@@ -42,10 +43,8 @@ def test_two_edits_in_one_clock_tick_are_seen(memory, one_clock_tick):
 def test_a_server_notices_another_writing_the_index_in_the_same_clock_tick(memory, one_clock_tick):
     first, second = memory.session(), memory.session()
     memory.write({"a.md": "alpha"}).search_here("alpha", first)
-    [space] = first.spaces.values()
-    outdated = space.notes.mirror
-    memory.write({"b.md": "bravo"}).search_here("bravo", second)
-    assert paths(memory.search_here("bravo", first)) == ["b.md"] and space.notes.mirror is not outdated
+    memory.write({"a.md": None, "b.md": "bravo"}).search_here("bravo", second)
+    assert paths(memory.search_here("alpha bravo", first)) == ["b.md"]
 
 
 def test_an_unchanged_memory_is_not_indexed_again(memory):
@@ -96,36 +95,29 @@ def test_a_long_note_edited_anywhere_answers_as_a_fresh_one(edits):
             assert memory.search_here(query, kept) == memory.search_here(query, fresh)
 
 
-def test_an_edit_to_a_long_note_leaves_its_other_pages_alone(memory):
-    text = "".join(f"{filler(30)}Marker{number}.\n\n" for number in range(100))
+def test_an_edit_to_a_long_note_leaves_its_other_passages_alone(memory):
+    text = "".join(f"## Day {number}\n{filler(30)}\n" for number in range(100))
     session = memory.session()
     memory.write({"a.md": text}).search_here("plant", session)
     [space] = session.spaces.values()
     statements = []
-    space.notes.mirror.tables.db.set_trace_callback(statements.append)
+    space.indexes["notes"].tables.db.set_trace_callback(statements.append)
     memory.write({"a.md": f"A new first line.\n{text}A kestrel.\n"})
     [result] = memory.search_here("kestrel", session)["results"]
     assert result["line"] == text.count("\n") + 2
-    assert sum(statement.startswith("INSERT OR REPLACE INTO texts") for statement in statements) == 2
-
-
-def replace_keeping_times(index):
-    before = index.stat()
-    index.write_bytes(index.read_bytes().replace(b"alpha", b"omega"))
-    os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert 2 <= sum(statement.startswith("INSERT INTO fts (") for statement in statements) < 30
 
 
 def empty_tables(index):
     with closing(sqlite3.connect(index)) as db:
-        db.executescript("DELETE FROM pages; PRAGMA user_version = 99;")
+        db.executescript("DELETE FROM passages; PRAGMA user_version = 99;")
 
 
 DAMAGE = {
     "cut short": lambda index: os.truncate(index, index.stat().st_size // 2),
     "junk": lambda index: index.write_bytes(os.urandom(50_000)),
-    "junk that SQLite cannot see": replace_keeping_times,
+    "zeroed pages": lambda index: index.write_bytes(index.read_bytes()[:8192].ljust(index.stat().st_size, b"\0")),
     "other tables": empty_tables,
-    "other version": lambda index: index.with_suffix(".sqlite.seal").write_text("0 0.1 ()"),
     "deleted": lambda index: index.unlink(),
     "folder deleted": lambda index: shutil.rmtree(index.parent),
     "a folder in its place": lambda index: (index.unlink(), index.mkdir()),
@@ -153,14 +145,40 @@ def test_a_restored_backup_is_searched_as_it_is(server, memory):
     assert server.find("alpha") and not server.find("bravo")
 
 
-def test_a_kill_at_any_point_changes_no_answer(memory):
-    for attempt in range(8):
-        memory.write({f"{n}.md": f"{filler(300)} round{attempt} mark{n}" for n in range(40)})
-        child = subprocess.Popen([*COMMAND, "x"], env=memory.env, stdout=subprocess.DEVNULL)
-        time.sleep(0.04 + attempt * 0.025)
-        child.kill()
-        child.wait()
-        assert len(memory.find(f"round{attempt}", limit=50)) == 40
+def test_a_kill_in_the_middle_of_a_write_changes_no_answer(memory):
+    journal = memory.cache / "notes.sqlite-journal"
+    for attempt in range(4):
+        memory.write(
+            {f"{n}.md": f"{filler(900)} round{attempt} mark{n}".replace("floor", f"f{attempt}") for n in range(40)}
+        )
+        with subprocess.Popen([*COMMAND, "x"], env=memory.env, stdout=subprocess.DEVNULL) as child:
+            while child.poll() is None and not journal.exists():
+                time.sleep(0.001)
+            time.sleep(attempt * 0.02)
+            child.kill()
+        assert journal.exists(), "the write was over before the kill"
+        assert len(memory.find(f"round{attempt}", limit=50)) == 40 and not journal.exists()
+
+
+@pytest.mark.posix
+def test_the_cache_may_be_deleted_under_a_search_that_waits_for_it(memory):
+    cache = memory.write({"a.md": "alpha"}).cache
+    with closing(sqlite3.connect(cache / "notes.sqlite")) as holder, ThreadPoolExecutor() as pool:
+        holder.execute("BEGIN IMMEDIATE")
+        waiting = pool.submit(memory.write({"b.md": "alpha too"}).find, "alpha")
+        time.sleep(1)
+        assert not waiting.done()
+        shutil.rmtree(cache)
+        holder.rollback()
+        assert waiting.result() == ["a.md", "b.md"]
+
+
+def test_any_change_to_the_script_rebuilds_the_index(memory):
+    other = memory.home / "other.py"
+    other.write_bytes(SCRIPT.read_bytes().replace(b'"a about after', b'"alpha a about after'))
+    memory.write({"a.md": "alpha beta"})
+    subprocess.run([sys.executable, other, "beta"], env=memory.env, check=True, capture_output=True)
+    assert memory.find("alpha") == ["a.md"]
 
 
 def test_search_works_on_a_full_disk(memory):
@@ -207,7 +225,7 @@ def test_sixteen_searches_and_a_writer_from_a_cold_start(memory):
 def test_a_mistake_in_our_sql_is_reported_and_costs_no_index(memory, monkeypatch):
     session = memory.session()
     memory.write({"a.md": "alpha"}).search_here("alpha", session)
-    monkeypatch.setattr(memfs_search.Tables, "page_count", lambda tables: tables.number("SELECT absent FROM pages"))
+    monkeypatch.setattr(memfs_search.Tables, "note_count", lambda tables: tables.value("SELECT absent FROM notes"))
     with pytest.raises(sqlite3.OperationalError, match="absent"):
         memory.search_here("alpha", session)
     [index] = memory.home.rglob("notes.sqlite")
@@ -218,13 +236,6 @@ OLDER_UNICODE = """import unicodedata
 unicodedata.category = unicodedata.ucd_3_2_0.category
 unicodedata.unidata_version = "3.2.0"
 """
-# As Apple's does.
-DEFENSIVE_SQLITE = """import re, sqlite3
-class Defensive(sqlite3.Connection):
-    def executescript(self, sql):
-        return super().executescript(re.sub("PRAGMA journal_mode=[A-Z]+;", "", sql))
-sqlite3.connect = lambda *args, **options: Defensive(*args, **options)
-"""
 
 
 def test_an_index_made_with_another_version_of_unicode_is_rebuilt(memory):
@@ -234,9 +245,3 @@ def test_an_index_made_with_another_version_of_unicode_is_rebuilt(memory):
     stored = memory.search("\U00010570\U00010571")
     memory.run("--reindex")
     assert stored == memory.search("\U00010570\U00010571")
-
-
-def test_no_journal_is_left_where_sqlite_ignores_our_setting(memory):
-    (memory.home / "sitecustomize.py").write_text(DEFENSIVE_SQLITE)
-    assert paths(memory.write({"a.md": "alpha"}).json("alpha", env={"PYTHONPATH": memory.home})) == ["a.md"]
-    assert not list(memory.home.rglob("*-journal"))

@@ -28,10 +28,7 @@ def test_notes_are_listed_last_changed_first(repo):
         "core": True,
         "description": "First",
     }
-    assert (
-        repo.run("--where", "type=person").stdout
-        == "1 file, last changed first.\n2026-07-31 system/a.md (in your prompt) First\n"
-    )
+    assert repo.run("--where", "type=person").stdout == '1 file, last changed first.\n2026-07-31 system/a.md "First"\n'
     assert repo.run("--path", ".", "-n", "2", "--files-only").stdout == "c.md\nb.md\n"
     assert paths(repo.json("--exclude", "*/*")) == ["c.md", "b.md"]
 
@@ -72,7 +69,7 @@ def test_commits_are_listed_newest_first_with_every_filter(repo):
     assert subjects(repo, where="type=person") == subjects(repo, path="system") == ["Add a"]
     assert subjects(repo, exclude="c.md") == ["Add two", "Add a"]
     assert repo.run("--history", "--path=c.md").stdout.endswith(" Add c (c.md)\n")
-    assert repo.run("--history", "--path=absent").stdout.startswith("No matches. Try: without path (3 commits")
+    assert repo.run("--history", "--path=absent").stdout.endswith("Try: without path (4 matching files).\n")
 
 
 def test_a_commit_of_thousands_of_files_is_still_listed(memory):

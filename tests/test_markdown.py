@@ -3,7 +3,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from memfs_search import SENTENCE_CHARS, cut_pages, parse_note, sentences_of, split_frontmatter
+from memfs_search import MAX_PASSAGE_CHARS, MIN_PASSAGE_CHARS, cut_blocks, cut_passages, split_frontmatter
 from support import filler, note
 
 
@@ -22,8 +22,8 @@ from support import filler, note
         ("description: first\n  second: still", "first second: still"),
         ("description: first\nand an unindented rest", "first and an unindented rest"),
         ("description:\n  on the next line", "on the next line"),
-        ("description: |\n  one\n  two\nlimit: 5", "one\ntwo\n"),
-        ("description: >-\n  one\n  two\n\n  three", "one two\nthree"),
+        ("description: |\n  one\n  two\nlimit: 5", "one two"),
+        ("description: >-\n  one\n  two\n\n  three", "one two three"),
         ("Description: capital key", "capital key"),
         ("metadata:\n  description: nested", ""),
     ],
@@ -31,14 +31,15 @@ from support import filler, note
 def test_description_is_the_parsed_value(server, memory, header, description):
     memory.write({"a.md": f"---\n{header}\n---\nkestrel\n"})
     [result] = server.search("kestrel")["results"]
-    assert (result["description"], result["snippet"]) == (description, "kestrel")
+    assert result["description"] == description and result["snippet"].endswith("kestrel")
+    assert "metadata" in header or "escription" not in result["snippet"]
 
 
-def test_values_are_searchable_and_keys_are_not(server, memory):
+def test_values_and_keys_are_words_but_for_lettas_own_two(server, memory):
     header = "tags: [alpha, 'bravo, two']\nmeta:\n  owner: charlie\nlinks:\n- to: delta\n- echo\nflow: {size: foxtrot}"
-    memory.write({"a.md": f"---\n{header}\n---\nbody"})
+    memory.write({"a.md": f"---\nname: Other\ndescription: {'long ' * 50}\n{header}\n---\nbody"})
     assert all(server.find(word) for word in ("alpha", "bravo", "charlie", "delta", "echo", "foxtrot"))
-    assert not server.find("tags meta owner links flow size")
+    assert server.find("owner") and server.find("size") and not server.find("name description")
 
 
 @pytest.mark.parametrize(
@@ -82,11 +83,12 @@ def test_the_parser_never_raises(text):
 
 @settings(max_examples=400)
 @given(st.text() | MARKDOWN)
-def test_sentences_add_up_to_the_body(body):
-    drafts = cut_pages(parse_note("a.md", body))
-    sentences = [sentence for draft in drafts for sentence in sentences_of(draft.lead + draft.blocks)[1]]
-    assert "".join(sentences) == body
-    assert all(0 < len(sentence) <= SENTENCE_CHARS for sentence in sentences) or sentences == [""]
+def test_passages_add_up_to_the_body_and_know_their_lines(body):
+    text = ""
+    for passage in cut_passages(cut_blocks(body)):
+        assert 0 < len(passage.text) <= MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS and passage.line == 1 + text.count("\n")
+        text += passage.text
+    assert text == body.rstrip() + "\n"
 
 
 VALUES = st.text("ab é猫:#'\"\\,[]{}-\n", min_size=1, max_size=60)
@@ -107,4 +109,5 @@ def test_the_parser_agrees_with_pyyaml(fields, style, flow, width):
         flow = False  # PyYAML would write the whole header as one flow map.
     header = yaml.safe_dump(fields, default_style=style, default_flow_style=flow, width=width, allow_unicode=True)
     expected = {key: value if isinstance(value, list) else [value] for key, value in yaml.safe_load(header).items()}
-    assert split_frontmatter(f"---\n{header}---\n")[0] == expected
+    in_one_line = {key: [" ".join(value.split()) for value in values] for key, values in expected.items()}
+    assert split_frontmatter(f"---\n{header}---\n")[0] == in_one_line

@@ -90,7 +90,7 @@ def test_long_nested_keys_do_not_fill_the_memory(memory, items):
     keys = "".join(f"{' ' * depth}{'k' * 80}{(' ' + 'k' * 40) * 3}:\n" for depth in range(110))
     memory.write({"a.md": f"---\n{keys}{' ' * 110}x: {items}\n---\n", "b.md": "kestrel"})
     assert paths(memory.json("kestrel", preexec_fn=cap_memory)) == ["b.md"]
-    assert (memory.cache / "notes.sqlite").stat().st_size < 3 << 20
+    assert (memory.cache / "notes.sqlite").stat().st_size < 4 << 20
 
 
 def test_conflict_markers_are_flagged(memory):

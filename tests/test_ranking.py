@@ -14,14 +14,14 @@ INGREDIENTS = {
     "RARITY_POWER": (
         0,
         "deploy kestrel",
-        "deploy deploy",
+        "deploy",
         "kestrel, say",
         {f"{n}.md": "deploy" for n in range(3)} | {"b.md": f"kestrel\n{filler(9)}"},
     ),
-    "SATURATION": (0, "kestrel", "kestrel bird bird", "kestrel kestrel", {}),
-    "LENGTH_PENALTY": (0, "kestrel", f"kestrel\n{filler(50)}", "kestrel", {}),
-    "ABOUT_WEIGHT": (0, "kestrel", "kestrel", "# Kestrel nest", {}),
-    "PASSAGE_WEIGHT": (0, "barn kestrel", f"Kestrel.\n{PAD}\nBarn.", f"Kestrel.\nBarn.\n{PAD}", {}),
+    "SATURATION": (0, "kestrel", "# A\nkestrel\n# B\nbird", "# A\nkestrel\n# B\nkestrel", {}),
+    "LENGTH_PENALTY": (0, "kestrel", f"kestrel\n{filler(90)}kestrel", "kestrel", {}),
+    "METADATA_WEIGHT": (0, "kestrel", "kestrel", "# Kestrel nest\nHigh up.", {}),
+    "PASSAGE_WEIGHT": (0, "barn kestrel", f"Kestrel.\n{filler(9)}Barn.", f"Kestrel.\nBarn.\n{filler(9)}", {}),
     "RARE_FORM_BONUS": (
         0,
         "importer",
@@ -35,10 +35,12 @@ INGREDIENTS = {
     "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
     "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
     "PART": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),
-    "PREFIX": (0, "auth", "auth, other", "auth, authentication", {"b.md": "authorised"}),
+    "PREFIX": (0, "auth", "auth, other", "auth, authentication, and more", {"b.md": "authorised"}),
     "TYPED": (0, "universe", "university", "universe, of course", {}),
     "DATE": (0, "2026/3/4", note("3 or 4", date="2026-05-09"), note("x", date="4 March 2026"), {}),
-    "RECENCY_BOOST": (1, "standup", note("standup", date="2025-01-01"), note("standup moved", date="2026-01-01"), {}),
+    "ASIDE_SHARE": (1, "rent", "- Rent:", "The rent is 900 a month.", {}),
+    "RETIRED_SHARE": (1, "rent", note("Rent is 5.", status="superseded"), f"The rent is 900. {PAD}", {}),
+    "ECHO_SHARE": (1, "rent", "Pay rent.", "The rent is 900.", {"b.md": "Pay rent.", "c.md": "Pay rent."}),
     "CORE_BOOST": (1, "tea", None, "tea please", {"MEMORY.md": "", "a/a.md": "tea"}),
     "LINK_PULL": (0, "acme", "acme", f"acme {PAD}", {"acme.md": "# Acme\nSee [[z]]."}),
 }
@@ -46,7 +48,7 @@ INGREDIENTS = {
 
 def take_out(monkeypatch, name, neutral):
     weight = getattr(memfs_search, name)
-    is_kind = isinstance(weight, memfs_search.Kind)
+    is_kind = isinstance(weight, memfs_search.MatchType)
     monkeypatch.setattr(memfs_search, name, weight._replace(weight=neutral) if is_kind else neutral)
 
 
@@ -62,29 +64,18 @@ def test_ranking_ingredient(memory, monkeypatch, weight):
     assert not z_wins()
 
 
-TAIL = ", and some more words to fill the line."
+TAIL = ", and some more words to fill the line" * 5 + "."
 
 
 def rivals(line, count=50):
     return "".join(f"{line} {number}{TAIL}\n\n" for number in range(count))
 
 
-def entries(line):
-    return "".join(f"- 2026-01-{day:02}: {line}{TAIL * 2}\n" for day in range(1, 29))
-
-
 # weight: (the value that takes it out, query, the note). With the weight the snippet holds ANSWER.
 SNIPPET_INGREDIENTS = {
-    "CLOSE_CARRY": (0, "lock code", f"{rivals('Lock')}I set the lock code. It is ANSWER{TAIL}"),
-    "LOOSE_CARRY": (0, "bike lock code", f"{rivals('Lock')}The bike lock code{TAIL}\n\nANSWER{TAIL}"),
-    "CONTEXT_SHARE": (0, "staging port", f"{rivals('Port')}- Staging\n{rivals('  - Other')}  - Port ANSWER{TAIL}"),
-    "SPREAD_POWER": (0, "lock bike", f"{rivals('Lock')}{rivals('Other', 2)}Bike ANSWER{TAIL}"),
-    "OPENING_BOOST": (
-        0,
-        "lock code",
-        f"Other.\n\nLock ANSWER{TAIL}\n\n{rivals('Other', 9)}{rivals('Code', 40)}{rivals('Lock')}",
-    ),
-    "NEWEST_ENTRY_BOOST": (1, "weight", f"{entries('weight')}- 2026-02-01: weight ANSWER{TAIL}"),
+    "NEXT_SHARE": (0, "lock code", f"{rivals('Other')}I set the lock code{TAIL}\n\nANSWER{TAIL}\n\n{rivals('Other')}"),
+    "SPREAD_POWER": (0, "lock bike gate", f"{rivals('Lock')}Bike gate{TAIL}\n\n{rivals('Lock', 9)}Bike ANSWER{TAIL}"),
+    "OPENING_BOOST": (0, "lock", f"ANSWER{TAIL}\n\n{rivals('Other')}Lock{TAIL}"),
 }
 
 
@@ -125,15 +116,15 @@ def test_ties_break_by_core_then_date_then_path_however_many_there_are(memory):
 def test_a_snippet_is_the_files_own_text_and_splits_no_character(memory, unit):
     text = f"x{unit * 900} kestrel {unit * 900}"
     snippet = memory.write({"a.md": text}).search("kestrel")["results"][0]["snippet"]
-    assert len(snippet) <= 2000 and all(piece in text for piece in snippet.split("\n…\n"))
+    assert len(snippet) <= 2000 and all(piece.strip() in text for piece in snippet.split("…"))
     assert snippet.replace(unit, "").strip("x \n…") == "kestrel"
 
 
 @pytest.mark.parametrize(("runner_up", "doubt", "winner"), [(9, 0, "z"), (5, 0, "a"), (5, 0.7, "z")])
 def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
     def hit(path, score=0):
-        return memfs_search.Hit(memfs_search.Entry(ord(path), path), None, score, set(), {"held"}, 0, {}, {"held"})
+        return memfs_search.Hit(memfs_search.Note(path, ord(path)), score, {"held": [0]}, {})
 
-    clues = [memfs_search.Clue({"held"}, 1 - doubt), memfs_search.Clue({"lacked"}, doubt)]
-    query = memfs_search.Query({}, {}, [clues], {}, [], [], {})
+    clues = [memfs_search.Clue("held", 1 - doubt, {"held"}), memfs_search.Clue("lacked", doubt, {"lacked"})]
+    query = memfs_search.NO_QUERY._replace(wordings=[clues])
     assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner

@@ -64,7 +64,7 @@ def test_of_entries_that_match_alike_the_newest_is_shown(server, memory, order, 
 def test_a_matching_field_is_shown(server, memory):
     memory.write({"a.md": note("Serviced in spring.", description="My car", plate="QUOKKA 77", colour="red")})
     result = best(server, "quokka")
-    assert (result["line"], result["snippet"]) == (3, "plate: QUOKKA 77\n…\nServiced in spring.")
+    assert (result["line"], result["snippet"]) == (3, "plate: QUOKKA 77\ncolour: red\nServiced in spring.")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_matching_field_is_shown(server, memory):
 )
 def test_no_text_is_lost(server, memory, text):
     memory.write({"a.md": text})
-    assert "walrus" in server.search("walrus")["results"][0]["snippet"].lower()
+    assert "walrus" in server.text("walrus").partition("\n")[2].lower()
 
 
 def test_text_with_brackets_is_not_a_list(server, memory):

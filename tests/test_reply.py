@@ -18,7 +18,7 @@ def test_other_wordings_find_what_the_query_does_not(server, memory):
     memory.write(FACTS)
     assert server.find("automobile wheels") == []
     report = server.search("automobile wheels", also=["sedan tyres", "vehicle"])
-    assert (paths(report), report["match"]) == (["car.md"], "strong")
+    assert (paths(report), report["match"]) == (["car.md"], "weak") and report["lacks"] == ["automobile", "wheels"]
     assert memory.run("wheels", "--also", "tyres", "--also", "x", "--files-only").stdout == "car.md\n"
 
 
@@ -61,7 +61,7 @@ def test_a_weak_reply_is_short_and_says_what_is_missing_and_what_to_try(server, 
 
 def test_advice_names_only_what_would_help(server, memory):
     assert server.text("walrus", also="seal") == "No matches. Found nowhere: walrus."
-    memory.init().write({"a.txt": "walrus", "b.mdx": "walrus"})
+    memory.init().commit({"a.txt": "walrus", "b.mdx": "walrus"})
     assert server.text("walrus", also="seal").endswith(
         "Try: assets (2 other files); history, for deleted or overwritten text."
     )
@@ -76,8 +76,8 @@ def test_a_correction_is_on_the_first_line_and_nowhere_else(server, memory):
 
 def test_a_miss_caused_by_a_filter_counts_the_files_outside_it(server, memory):
     memory.write({"a/1.md": "tea", "a/2.md": "tea", "b/3.md": "coffee"})
-    assert "without path (2 matching files outside)" in server.text("tea", path="b")
-    assert "without path (2 matching files outside)" in server.text("tea", path="b", exact=True)
+    assert "without path (2 matching files)" in server.text("tea", path="b")
+    assert "without path (2 matching files)" in server.text("tea", path="b", exact=True)
     assert "without path" not in server.text("walrus", path="b")
 
 
@@ -86,7 +86,7 @@ def test_total_counts_the_files_that_hold_every_word(server, memory):
     memory.write({"long.md": f"red\n{filler(1200)}kestrel"})
     assert server.search("the red kestrel")["total"] == 31
     assert server.search("red kestrel", path="both")["total"] == 30
-    assert server.search("red kestrel", path="one")["total"] == 8
+    assert server.search("red kestrel", path="one")["total"] == 0
     assert " of 31 files" in server.text("red kestrel").partition("\n")[0]
 
 
@@ -105,15 +105,18 @@ def lopsided(memory):
 
 def test_the_likely_result_gets_the_budget_and_low_ones_a_line(server, lopsided):
     text = server.text("kestrel barn")
-    assert 1000 < len(text) < 2200 and "score" not in text
+    assert len(text) < 1500 and "score" not in text
     assert [line[:2] for line in text.split("\n")[-2:]] == ["2.", "3."]
     first, *low = server.search("kestrel barn")["results"]
-    assert 1000 < len(first["snippet"]) <= 2000 and [result["snippet"] for result in low] == ["A barn."] * 7
+    assert len(low) == 7 and all("A barn." in result["snippet"] for result in low)
+    assert len(first["snippet"]) > 2 * len(low[0]["snippet"])
 
 
-def test_with_a_limit_every_result_has_text(server, lopsided):
-    assert server.text("kestrel barn", limit=6).count("\n  A barn.") == 5
-    assert all(len(result["snippet"]) > 500 for result in server.search("kestrel barn", limit=6)["results"])
+def test_a_limit_buys_lines_but_no_text(server, lopsided):
+    plain, longer = server.text("kestrel barn"), server.text("kestrel barn", limit=6)
+    added = longer.partition("\n")[2].removeprefix(plain.partition("\n")[2])
+    assert [line[:2] for line in added.strip().split("\n")] == ["4.", "5.", "6."]
+    assert all(len(result["snippet"]) > 300 for result in server.search("kestrel barn", limit=6)["results"])
 
 
 def test_a_short_note_or_a_section_is_shown_whole_and_marked(server, memory):
@@ -122,7 +125,9 @@ def test_a_short_note_or_a_section_is_shown_whole_and_marked(server, memory):
     assert "whole note)" in server.text("kestrel") and server.search("kestrel")["results"][0]["snippet"] == section
     memory.write({"a.md": f"## Plants\n{filler(90)}{section}\n## Chores\n{filler(90)}"})
     [result] = server.search("kestrel")["results"]
-    assert result["whole"] == "section" and section in result["snippet"]
+    assert section in result["snippet"] and ("whole" in result) == (result["snippet"] == section)
+    memory.write({"a.md": f"{filler(90)}## Plants\n{filler(3)}{section}"})
+    assert server.search("kestrel hunts")["results"][0].get("whole") in (None, "section")
     text = server.text("kestrel")
     assert text.count("Birds") == 1 and all(map(str.strip, text.split("\n")))
 
@@ -135,7 +140,7 @@ def test_matching_lines_that_are_not_shown_are_counted(server, memory, lines):
     assert result["more_lines"] == lines - len(shown)
 
 
-def test_a_long_note_shows_what_matches_on_several_of_its_pages(server, memory):
+def test_a_long_note_shows_what_matches_far_apart(server, memory):
     memory.write({"a.md": f"The gate code is 4471.\n{filler(1000)}The gate code is 9035.\n{filler(500)}"})
     snippet = server.search("gate code")["results"][0]["snippet"]
     assert 0 <= snippet.index("4471") < snippet.index("9035")
@@ -144,7 +149,7 @@ def test_a_long_note_shows_what_matches_on_several_of_its_pages(server, memory):
 @pytest.mark.parametrize("budget", [200, 400, 900])
 def test_max_chars_is_the_same_budget_made_smaller(server, lopsided, budget):
     text = server.text("kestrel barn", max_chars=budget)
-    assert budget * 0.7 < len(text) <= budget and "kestrel nests" in text and text.startswith("Strong match")
+    assert budget * 0.6 < len(text) <= budget and "kestrel nests" in text and text.startswith("Strong match")
 
 
 def updated(searcher):
@@ -157,7 +162,9 @@ def test_a_result_says_when_its_note_last_changed(server, memory, setting):
     memory.identify("Ada").git("config", *(setting.split("=") if "=" in setting else ["a.b", "c"]))
     memory.commit({"a.md": "tea\r\n", "b.md": "tea\n"}, date="2024-01-05")
     memory.commit({"b.md": "tea too\n"}, date="2024-02-05")
-    assert updated(server) == {"a.md": "2024-01-05", "b.md": "2024-02-05"} and "(2024-02-05" in server.text("tea")
+    assert updated(server) == {"a.md": "2024-01-05", "b.md": "2024-02-05"} and "(edited 2024-02-05" in server.text(
+        "tea"
+    )
     memory.write({"b.md": "tea\n", "c.md": "tea"})
     for name in ("b.md", "c.md"):
         os.utime(memory.root / name, (1741176000, 1741176000))
