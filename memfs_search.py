@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from typing import IO, Any, AnyStr, NamedTuple, NoReturn, TypeVar
 
     Child = Popen[bytes]
+    Match = re.Match[str]
     T = TypeVar("T")
 else:
 
@@ -102,7 +103,7 @@ MIN_PASSAGE_CHARS = 180  # A shorter block is joined to the next.
 MAX_PASSAGE_CHARS = 350
 TEXT_DEPTH = 7  # deeper than any heading
 SNIPPET_CHARS = 600
-MAX_SNIPPET_CHARS = 2_000
+MAX_SHARE_CHARS = 1_600  # of one result
 LINE_CHARS = 200  # of an exact match, or a description
 FULL_CHARS = 6_000
 
@@ -149,11 +150,12 @@ CORE_BOOST = 1.05
 LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
 
 # Confidence.
-STRONG_CONFIDENCE = 3.0
-RECALL_CONFIDENCE = 2.0  # Nobody asked, so silence is the better mistake.
+STRONG_CONFIDENCE = 4.1
+PASSAGE_SHARE = 0.3  # of a word's credit is for being in the best passage, and the rest for being in the note
+RECALL_CONFIDENCE = 3.6  # Nobody asked, so silence is the better mistake.
+RECALL_POWER = 0.25  # A message says much besides its subject, and a large memory has more chance matches.
 RECALL_WORDS = 2  # of the message, that the passage must hold
 SECOND_RECALL_SHARE = 0.8  # of the best score
-UNKNOWN_WEIGHT = 1.7  # A word that no note holds says more than any that one does.
 
 # What a passage is worth to a snippet.
 SPREAD_POWER = 0.6  # A word that is all over a note does not point at the answer in it.
@@ -182,10 +184,17 @@ SEMANTIC_RANK_OFFSET = 5  # and by this one the score in semantic mode.
 
 # ---- From a request to hits ----
 
+Strings = list[str]
+Texts = Sequence[str]
+StringSet = set[str]
+StringMap = dict[str, str]
+Pair = tuple[str, str]
+Ids = Iterable[int]
+Worths = dict[int, float]  # by id
 Json = dict[str, Any]
 Env = Mapping[str, str]
-Fields = dict[str, list[str]]  # frontmatter, with nested keys joined by dots
-Terms = set[str]  # each an expression in FTS5's language
+Fields = dict[str, Strings]  # frontmatter, with nested keys joined by dots
+Terms = StringSet  # each an expression in FTS5's language
 Rows = dict[str, list[int]]  # by term, the rows of the full-text index that hold it, in order
 
 
@@ -201,14 +210,11 @@ class MemfsError(Exception):
 bad_arguments = partial(MemfsError, "bad_arguments")
 
 
-class Notice(NamedTuple):
-    """A warning. Code goes by its kind, and people by its text."""
-
-    kind: str
-    text: str
+class Headline(str):
+    """A warning that belongs on a reply's first line."""
 
 
-Notices = tuple[Notice, ...]
+Notices = tuple[str, ...]
 
 
 class Request(NamedTuple):
@@ -216,15 +222,15 @@ class Request(NamedTuple):
 
     action: str = "search"
     query: str = ""
-    also: Sequence[str] = ()
+    also: Texts = ()
     mode: str = "keyword"
     limit: int = 0  # none given
     exact: bool = False
     files_only: bool = False
     full: bool = False
-    path: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    where: Sequence[str] = ()
+    path: Texts = ()
+    exclude: Texts = ()
+    where: Texts = ()
     since: str = ""
     until: str = ""
     assets: bool = False
@@ -285,11 +291,15 @@ class Hit(NamedTuple):
     note: Note
     score: float
     rows: Rows  # within this note
-    worths: dict[int, float]  # of the terms in each passage that has some, by id
+    worths: Worths  # of the terms in each passage that has some, by id
     quotes: int = 0  # how many of the quoted phrases it holds
     best: Passage = Passage("")
     is_echo: bool = False  # whether it only repeats a better hit
 
+
+Notes = list[Note]
+Passages = list[Passage]
+Hits = list[Hit]
 
 # ---- Reports. A field's name is its key in JSON, which leaves out a field that has its default. ----
 
@@ -341,7 +351,7 @@ class ListedCommit(NamedTuple):
     commit: str
     date: str
     subject: str
-    paths: list[str]
+    paths: Strings
     more_paths: int = 0
 
 
@@ -352,11 +362,11 @@ class SearchReport(NamedTuple):
     match: str
     total: int
     results: Sequence[Item]  # `commits` in JSON, for a list of them
-    unknown_words: Sequence[str]
+    unknown_words: Texts
     warnings: Notices
-    lacks: Sequence[str] = ()  # the query's words that the first result does not hold
-    corrections: Mapping[str, str] = {}  # as typed -> as searched
-    advice: Sequence[str] = ()  # what to try next
+    lacks: Texts = ()  # the query's words that the first result does not hold
+    corrections: StringMap = {}  # as typed -> as searched
+    advice: Texts = ()  # what to try next
     exact: bool = False
     action: str = "search"
     omitted: int = 0
@@ -370,12 +380,15 @@ class Problem(NamedTuple):
     skipped: bool = True
 
 
+Problems = list[Problem]
+
+
 class StatusReport(NamedTuple):
     memory_dir: str | None
     exists: bool
     qmd: str
     markdown_files: int
-    skipped: Sequence[Problem]
+    skipped: Problems
     warnings: Notices
     problem: str = ""
     other_files: int = 0  # which only `assets` searches
@@ -393,12 +406,12 @@ class StatusReport(NamedTuple):
 
 
 class SyncStatus(NamedTuple):
-    conflicts: list[str]
-    locationMismatches: list[str]
-    pendingFromFile: list[str]
-    newFiles: list[str]
-    pendingFromBlock: list[str]
-    newBlocks: list[str]
+    conflicts: Strings
+    locationMismatches: Strings
+    pendingFromFile: Strings
+    newFiles: Strings
+    pendingFromBlock: Strings
+    newBlocks: Strings
     isClean: bool
     lastSync: str | None
     warnings: Notices = ()
@@ -406,15 +419,15 @@ class SyncStatus(NamedTuple):
 
 class SyncDiff(NamedTuple):
     diffPath: str
-    conflicts: list[str]
-    metadataOnly: list[str]
+    conflicts: Strings
+    metadataOnly: Strings
     warnings: Notices = ()
 
 
 class SyncResolved(NamedTuple):
-    created: list[str]
-    updated: list[str]
-    deleted: list[str]
+    created: Strings
+    updated: Strings
+    deleted: Strings
     commit: str
     warnings: Notices = ()
 
@@ -423,7 +436,7 @@ class Done(NamedTuple):
     """What an action for upkeep did."""
 
     message: str
-    files: list[str] | None = None
+    files: Strings | None = None
     markdown_files: int | None = None
     passages: int | None = None
     model: str = ""
@@ -541,9 +554,6 @@ if sys.platform == "win32":
         with open(open_shared(path, 0, access=0), "rb", buffering=0) as file:
             return fstat(file.fileno())
 
-    def wait_for_lock(descriptor: int) -> None:
-        raise NotImplementedError  # Only QMD needs it.
-
     def kill(child: Child) -> None:
         child.kill()
 
@@ -563,9 +573,6 @@ else:
 
     def open_shared(path: Any, flags: int) -> int:
         return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)  # A link or a FIFO may have just taken its place.
-
-    def wait_for_lock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
     def kill(child: Child) -> None:
         """With its process group, since QMD's launcher has a child of its own."""
@@ -621,7 +628,7 @@ def letta_dir(env: Env) -> str:
     return home_path(env, "LETTA_CONFIG_DIR", ".letta")
 
 
-def agent_stores(env: Env) -> list[str]:
+def agent_stores(env: Env) -> Strings:
     """The folders that hold agents: the local backend's, then the cloud's."""
     local = env.get("LETTA_LOCAL_BACKEND_DIR") or join(letta_dir(env), "lc-local-backend")
     return [join(local, "memfs"), join(letta_dir(env), "agents")]
@@ -633,7 +640,7 @@ def agent_folder(env: Env, agent: str) -> str:
     return next(filter(isdir, folders), "")
 
 
-def agent_folders(env: Env) -> dict[str, str]:
+def agent_folders(env: Env) -> StringMap:
     """Every agent's memory folder, by id."""
     agents = []
     for store in agent_stores(env):
@@ -649,7 +656,7 @@ def agent_name(folder: str) -> str:
     return re.sub(r'\\(.)|"', r"\1", names[-1].strip())
 
 
-def list_agents(folders: dict[str, str]) -> str:
+def list_agents(folders: StringMap) -> str:
     return ", ".join(f"{agent_id} ({agent_name(folder) or 'no name'})" for agent_id, folder in folders.items())
 
 
@@ -702,7 +709,7 @@ def inherited_memory(env: Env) -> Memory:
             if not agent_variable:
                 raise
             text = f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead."
-            warnings = (Notice("memory", text),)
+            warnings = (text,)
     if memory := parents_memory(env, env.get(agent_variable, "")):
         return memory._replace(warnings=warnings)
     if agent_variable:
@@ -764,7 +771,7 @@ def repository_around(folder: str) -> str:
     return repository_around(dirname(folder)) if folder != dirname(folder) else ""
 
 
-def git_folders(root: str) -> tuple[str, str]:
+def git_folders(root: str) -> Pair:
     """A work tree's own git folder, and the shared one. They differ in a linked worktree."""
     own = join(root, ".git")
     if isdir(own):
@@ -775,7 +782,8 @@ def git_folders(root: str) -> tuple[str, str]:
 
 # No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
 stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
-Stamp = tuple[int, int, int, int, int]
+Stamp = tuple[int, ...]
+Stamps = dict[bytes, Stamp]  # by name
 
 
 def head_signature(root: str) -> str:
@@ -889,7 +897,7 @@ def parse_scalar(text: str, is_prose: bool = False) -> str:
     return one_line(escaped.decode("unicode_escape").encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
-def parse_value(key: str, first: str, rest: list[str]) -> Iterator[tuple[str, str]]:
+def parse_value(key: str, first: str, rest: Strings) -> Iterator[Pair]:
     """The (key, value) pairs in the text that follows a key: one, or those of a flow list or map."""
     if re.fullmatch(r"[|>][-+1-9]{0,2}(?:\s+#.*)?", first):
         yield key, one_line(" ".join(rest))
@@ -906,7 +914,7 @@ def parse_value(key: str, first: str, rest: list[str]) -> Iterator[tuple[str, st
         yield nested_key(key, name), parse_scalar(value.strip())
 
 
-def end_of_value(lines: list[str], start: int, key_indent: int) -> int:
+def end_of_value(lines: Strings, start: int, key_indent: int) -> int:
     """A value runs on through indented lines and, as people write it, through unindented ones that hold no key."""
     for number in range(start, len(lines)):
         content = lines[number].strip()
@@ -916,7 +924,7 @@ def end_of_value(lines: list[str], start: int, key_indent: int) -> int:
     return len(lines)
 
 
-def parse_fields(lines: list[str]) -> Fields | None:
+def parse_fields(lines: Strings) -> Fields | None:
     """YAML's common forms. None if the lines are prose instead."""
     fields: Fields = {}
     parents = [(-1, "")]  # the column and name of each key that is still open
@@ -1003,12 +1011,12 @@ COUNTS = {"": 1, "a": 1, "an": 1, "one": 1, "two": 2, "three": 3}
 UNIT_DAYS = {"h": 1 / 24, "d": 1, "w": 7, "m": 31, "y": 365}
 
 
-def find_dates(text: str) -> dict[str, str]:
+def find_dates(text: str) -> StringMap:
     """Every date in `text` as ISO, with x for a missing year, and as written. 03/04/2026 gives both of its readings."""
     if not regex(r"\d").search(text):
         return {}
     text = text.lower() if text.isascii() else re.sub(r"[年月년월] ?", "-", text.lower())
-    patterns: list[str] = []  # They are slow to compile, and most texts need none.
+    patterns: Strings = []  # They are slow to compile, and most texts need none.
     if regex(r"(?:19|20)\d\d").search(text):
         patterns += NUMERIC_DATES
     if not MONTH_NUMBERS.keys().isdisjoint(regex(r"[^\W\d_]{3,}").findall(text)):
@@ -1028,7 +1036,7 @@ def plain_date(dates: Collection[str]) -> str:
     return found[0] if len(found) == 1 else ""
 
 
-def relative_days(phrase: re.Match[str]) -> list[str]:
+def relative_days(phrase: Match) -> Strings:
     """The local days that a match of RELATIVE_DATE means, earliest first: none if it is only a length of time."""
     from datetime import datetime, timedelta
 
@@ -1050,14 +1058,10 @@ def is_whole_date(date: str) -> bool:
     return len(date) == len("2026-03-14")
 
 
-def month_of(date: str) -> str:
-    return date.rpartition("-")[0]
-
-
 def date_words(date: str) -> str:
     """What a date can be asked for by: its day, its month, and its day in any year."""
     _, month, *day = date.split("-")
-    tokens = [date, month_of(date), f"x{date[4:]}"] if is_whole_date(date) else [date]
+    tokens = [date, date[:-3], f"x{date[4:]}"] if is_whole_date(date) else [date]
     return " ".join([*tokens, MONTHS[int(month) - 1].split()[0].title(), *(number.lstrip("0") for number in day)])
 
 
@@ -1076,6 +1080,7 @@ ENTRY_START = r"(?i)\W*(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?((?:[a-z]{3,
 ENCODED = r"(?:[A-Za-z0-9+/]{60,}\n?)+(?:[A-Za-z0-9+/]*=+)?"
 BASE64_AS_A = re.sub(b"[A-Za-z0-9+/]", b"a", bytes(range(256)))
 MAX_ENCODED_CHARS = 4_000  # Keys and certificates are text; images are not.
+CUT_BOUNDARIES = (r"""(?:(?<!\d)[.!?]["')*]*\s+(?![a-z])|[。！？।])""", r"\n", " ", r"[!-/:-@\[-`{-~]")
 LEFT_OUT = "[…]"
 MAX_TRAIL = 8
 TRAIL_LINE_CHARS = 120
@@ -1092,18 +1097,14 @@ RETIRED = r"""(?xmi)
       | (?:archived|deprecated) = (?:true|yes)$ )"""
 
 
-def splits_character(text: str, cut: int) -> bool:
-    is_modifier = re.search("\u200d|.[\U0001f1e6-\U0001f1ff\U0001f3fb-\U0001f3ff]", text[cut - 1 : cut + 1])
-    return bool(is_modifier) or unicodedata.category(text[cut])[0] == "M"
-
-
 def clean_cut(text: str, start: int, limit: int) -> int:
     """The last place up to `limit` that splits no sentence or, failing that, no line, word or character."""
-    middle = (2 * start + limit) // 3
-    for boundary in (r"""(?:(?<!\d)[.!?]["')*]*\s+(?![a-z])|[。！？।])""", r"\n", " ", r"[!-/:-@\[-`{-~]"):
-        if found := regex("(?s).*" + boundary).match(text, middle, limit):
+    for boundary in CUT_BOUNDARIES:
+        if found := regex("(?s).*" + boundary).match(text, (2 * start + limit) // 3, limit):
             return found.end()
-    return next((cut for cut in range(limit, max(start, limit - 60), -1) if not splits_character(text, cut)), limit)
+    joins = regex("\u200d|.[\u200d\U0001f1e6-\U0001f1ff\U0001f3fb-\U0001f3ff]").match  # parts of one emoji
+    cuts = range(limit, max(start, limit - 60), -1)
+    return next((cut for cut in cuts if not joins(text, cut - 1) and unicodedata.category(text[cut])[0] != "M"), limit)
 
 
 def shortened(text: str, size: int) -> str:
@@ -1145,7 +1146,7 @@ def cut_blocks(text: str, line: int = 1) -> Iterator[Passage]:
             above.append(Passage(block, line, trail, day, depth))
 
 
-def starts_passage(block: Passage, run: list[Passage], size: int) -> bool:
+def starts_passage(block: Passage, run: Passages, size: int) -> bool:
     """Whether a block is kept apart from the run before it. What introduces something stays with it."""
     last = run[-1]
     if last.is_heading():
@@ -1156,7 +1157,7 @@ def starts_passage(block: Passage, run: list[Passage], size: int) -> bool:
     return size > (MAX_PASSAGE_CHARS if introduces else MIN_PASSAGE_CHARS)
 
 
-def split_run(run: list[Passage]) -> Iterator[Passage]:
+def split_run(run: Passages) -> Iterator[Passage]:
     """One passage or, past MAX_PASSAGE_CHARS, several that end with sentences."""
     text = "".join([block.text for block in run])
     passage = run[0]._replace(day=run[-1].day)
@@ -1170,7 +1171,7 @@ def split_run(run: list[Passage]) -> Iterator[Passage]:
 
 
 def cut_passages(blocks: Iterable[Passage], least: int = 0) -> Iterator[Passage]:
-    run: list[Passage] = []
+    run: Passages = []
     size = 0
     for block in blocks:
         if size > least and starts_passage(block, run, size):
@@ -1185,7 +1186,7 @@ def cut_passages(blocks: Iterable[Passage], least: int = 0) -> Iterator[Passage]
 def without_images(text: str) -> str:
     """Every line keeps its number."""
 
-    def mark(run: re.Match[str]) -> str:
+    def mark(run: Match) -> str:
         is_image = len(run[0]) > MAX_ENCODED_CHARS and re.search("[G-Z][g-z]", run[0])  # not a list of hashes
         return LEFT_OUT + "\n" * run[0].count("\n") if is_image else run[0]
 
@@ -1210,7 +1211,7 @@ def metadata_passage(names: Iterable[str]) -> Passage:
 
 class Description(NamedTuple):
     note: Note
-    names: list[str]  # what it goes by
+    names: Strings  # what it goes by
     fields: str  # its frontmatter, as `field_line` writes it
     body_start: int
 
@@ -1240,7 +1241,7 @@ def describe_note(path: str, text: str) -> Description:
 def header_passages(note: Note, header: str) -> Iterator[Passage]:
     """The frontmatter, but for what a result's first line says: the description, and a name that the path gives."""
 
-    def unless_said(field: re.Match[str]) -> str:
+    def unless_said(field: Match) -> str:
         is_new_name = caseless(field["name"] or "").strip("\"' ") not in caseless(f"{note.path} {note.title}")
         is_long = field["description"] and len(note.description) > LINE_CHARS
         return field[0] if is_new_name or is_long else "\n" * field[0].count("\n")
@@ -1251,7 +1252,7 @@ def header_passages(note: Note, header: str) -> Iterator[Passage]:
             yield passage._replace(part="frontmatter", day="")
 
 
-def passages_in(text: str, description: Description) -> list[Passage]:
+def passages_in(text: str, description: Description) -> Passages:
     """The metadata comes first, and even an empty note has one passage more."""
     note, names, _, body_start = description
     blocks = cut_blocks(without_images(text[body_start:]), 1 + text.count("\n", 0, body_start))
@@ -1293,7 +1294,7 @@ ASIDE = rf"""(?x)
     )"""
 
 
-def split_evidence(passage: Passage) -> tuple[str, str]:
+def split_evidence(passage: Passage) -> Pair:
     """What a passage is indexed as: the text that can answer a question, and that which only mentions things."""
     if passage.part == "metadata":
         return passage.text, ""
@@ -1383,7 +1384,7 @@ class CharacterFolds(dict[int, str]):
 FOLDS = CharacterFolds()
 
 
-def as_seen(markup: re.Match[str]) -> str:
+def as_seen(markup: Match) -> str:
     if markup[0][0] != "&":
         return markup[1] or ""
     import html
@@ -1403,7 +1404,7 @@ def is_plain_word(word: str) -> bool:
     return (word.islower() or word.istitle() or word.isupper()) if word.isalpha() else word.isdigit()
 
 
-def word_forms(word: str) -> list[str]:
+def word_forms(word: str) -> Strings:
     """parseLabel, HTTPServer and sha256 have parts; a word or a hash has none."""
     if word in NAMES:
         return [word.lower() + "$"]
@@ -1414,7 +1415,7 @@ def word_forms(word: str) -> list[str]:
     return [] if is_hash or len(parts) < 2 else [*parts, "^".join(parts)]  # The last tells parseLabel from parse_label.
 
 
-def whole_forms(whole: str) -> list[str]:
+def whole_forms(whole: str) -> Strings:
     """What an identifier can be asked for by, besides its words: e-mail is also email, and #a/b also #a."""
     if "/" in whole:
         return [whole, *chain(*(whole_forms(part) for part in whole.split("/") if "." in part or "#" in part))]
@@ -1422,13 +1423,13 @@ def whole_forms(whole: str) -> list[str]:
     return [whole, joined + "$" * (joined in STOP_WORDS)] if whole[0].isalpha() else [whole]
 
 
-def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
+def split_chunk(chunk: str) -> tuple[Strings, Strings]:
     """The words in a run of non-spaces, and its extras: identifiers as a whole, and camelCase in parts."""
     bare = chunk.lstrip(WRAPPING).rstrip(WRAPPING + ".")
     if bare.isascii() and is_plain_word(bare) and bare not in NAMES:  # nearly all
         return [bare.lower()], []
     text = fold(chunk)
-    words: list[str] = []
+    words: Strings = []
     extras = [number.replace(",", "") for number in regex(GROUPED_NUMBER).findall(text)] if "," in bare else []
     for sigil, version, compound, suffix in regex(COMPOUND).findall(text):
         pieces = regex(LETTERS).findall(compound)
@@ -1443,7 +1444,7 @@ def split_chunk(chunk: str) -> tuple[list[str], list[str]]:
 
 
 @lru_cache
-def words_of(text: str) -> Sequence[str]:
+def words_of(text: str) -> Texts:
     return [word for chunk in text.split() for word in split_chunk(chunk)[0]]
 
 
@@ -1459,8 +1460,9 @@ EXTRAS = "\1"  # around a chunk's extra tokens, until they are moved behind the 
 IRREGULAR_FORMS = dict(
     pair.split(":")
     for pair in """ate:eat eaten:eat became:become began:begin begun:begin bought:buy broke:break broken:break
-    brought:bring built:build came:come caught:catch children:child chose:choose chosen:choose drank:drink drew:draw
-    drawn:draw drove:drive driven:drive fed:feed feet:foot felt:feel flew:fly flown:fly forgot:forget forgotten:forget
+    brought:bring built:build came:come caught:catch children:child chose:choose chosen:choose
+    died:die dies:die drank:drink drew:draw drawn:draw drove:drive driven:drive
+    fed:feed feet:foot felt:feel flew:fly flown:fly forgot:forget forgotten:forget
     fought:fight found:find froze:freeze frozen:freeze gave:give given:give goes:go gone:go went:go got:get gotten:get
     grew:grow grown:grow heard:hear held:hold hid:hide hidden:hide kept:keep knew:know known:know knives:knife lost:lose
     made:make meant:mean men:man met:meet mice:mouse paid:pay people:person ran:run rode:ride said:say sang:sing
@@ -1486,7 +1488,7 @@ def stemmer() -> sqlite3.Connection:
     return db
 
 
-def tokens_of(words: Iterable[str]) -> dict[str, str]:
+def tokens_of(words: Iterable[str]) -> StringMap:
     tokens = {word: word + " " for word in words}
     english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
     regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
@@ -1503,20 +1505,14 @@ def tokens_of(words: Iterable[str]) -> dict[str, str]:
     return tokens
 
 
-def any_ending(tokens: str) -> str:
-    """Without the last token's ending, which leaves a prefix of every word with that stem."""
-    stem, mark, ending = tokens.rpartition("~")
-    return stem + mark if mark and ending.count(" ") == 1 else tokens
-
-
 class Analyser:
     """Texts to tokens. Each distinct run of non-spaces is analysed once, and many are stemmed together."""
 
     def __init__(self) -> None:
-        self.words: dict[str, str] = {}
+        self.words: StringMap = {}
         self.chunks = {NAME_EDGE: "^^ ", "\3": "^ "}
 
-    def learn(self, chunks: set[str]) -> None:
+    def learn(self, chunks: StringSet) -> None:
         splits = {chunk: split_chunk(chunk) for chunk in chunks}
         self.words |= tokens_of(set(chain(*chain(*splits.values()))).difference(self.words))
         token = self.words.__getitem__
@@ -1542,8 +1538,8 @@ DOT = ord(".")
 
 class Folder(NamedTuple):
     path: bytes  # empty, or ending in a slash
-    stamps: dict[bytes, Stamp]  # of its regular files, by name
-    problems: list[Problem]
+    stamps: Stamps  # of its regular files, by name
+    problems: Problems
 
 
 def link_problem(root: bytes, path: bytes, assets: bool) -> str:
@@ -1562,7 +1558,7 @@ def link_problem(root: bytes, path: bytes, assets: bool) -> str:
     return "" if is_searched else "a symlink to a file that is not memory"
 
 
-def list_folder(path: bytes) -> dict[bytes, Stamp]:
+def list_folder(path: bytes) -> Stamps:
     """On a large memory this is most of a search, and a loop written in Python would add a tenth to it."""
     names = [name for name in os.listdir(path) if name[0] != DOT and name != b"node_modules"]
     with suppress(FileNotFoundError):
@@ -1649,9 +1645,10 @@ SCHEMA = f"""
     CREATE TABLE folders (path PRIMARY KEY, signature, assets) WITHOUT ROWID;
     CREATE TABLE notes (
         path NAME, id INTEGER PRIMARY KEY, {", ".join(Note._fields[2:-3])},
-        fields, modified, first_path NAME, folder, composed, core_layout, problem, stamp, blob_ids);
+        fields, modified, first_path NAME, folder, composed, link_name, core_layout, problem, stamp, blob_ids);
     CREATE INDEX notes_by_path ON notes (path);
     CREATE INDEX notes_by_folder ON notes (folder, path, stamp);
+    CREATE INDEX notes_by_link_name ON notes (link_name);
     CREATE INDEX notes_searched ON notes (passages);
     CREATE INDEX notes_with_problems ON notes (path) WHERE problem != '';
     CREATE VIEW layout AS SELECT
@@ -1691,7 +1688,16 @@ def composed(path: str) -> bytes:
     return encode(unicodedata.normalize("NFC", path))
 
 
-def sql_list(numbers: Iterable[int]) -> str:
+def link_name(path: str) -> str:
+    """What a link can name a note by, without its folder."""
+    return printable(without_extension(basename(path)).replace("%20", " ").strip().lower())
+
+
+def note_ids(rows: Ids) -> set[int]:
+    return {row >> NOTE_SHIFT for row in rows}
+
+
+def sql_list(numbers: Ids) -> str:
     return f"({','.join(map(str, numbers))})"
 
 
@@ -1761,32 +1767,36 @@ class Tables:
         rows = self.value("SELECT group_concat(rowid) FROM fts WHERE fts MATCH ?", term)
         return sorted(json.loads(f"[{rows}]")) if rows else []
 
-    def notes_where(self, condition: str, *values: object) -> list[Note]:
+    def notes_where(self, condition: str, *values: object) -> Notes:
         return [Note(*row) for row in self.run(f"SELECT {NOTE_COLUMNS} FROM searched WHERE {condition}", *values)]
 
-    def notes(self, ids: Iterable[int], limit: int = -1) -> list[Note]:
+    def notes(self, ids: Ids, limit: int = -1) -> Notes:
         """In the order that settles a tie, which depends only on the files."""
         order = "core DESC, day DESC, (source != '') * id DESC, size, path"
         return self.notes_where(f"id IN {sql_list(ids)} ORDER BY {order} LIMIT ?", limit)
 
-    def last_changed(self) -> list[Note]:
+    def notes_named(self, names: Collection[str]) -> Notes:
+        """A name that several notes have names none."""
+        return self.notes_where(
+            f"link_name IN ({','.join('?' * len(names))}) GROUP BY link_name HAVING count(*) = 1", *names
+        )
+
+    def last_changed(self) -> Notes:
         """Every note or, in history, every change that is committed. A commit that changed no file counts as one."""
         order = "changed DESC, (source != '') * id DESC, path"
         return self.notes_where(f"source IN ('', 'removed') OR path = CAST('.' AS BLOB) ORDER BY {order}")
 
-    def undated(self) -> list[Note]:
+    def undated(self) -> Notes:
         """The notes whose `date` field could not be read."""
         return self.notes_where("day = '' AND instr(fields, char(10) || 'date=') ORDER BY path")
 
-    def passages_where(self, condition: str, *values: object) -> list[Passage]:
+    def passages_where(self, condition: str, *values: object) -> Passages:
         return [Passage(*row) for row in self.run(f"SELECT * FROM passages WHERE {condition} ORDER BY number", *values)]
 
-    def passages(self, ids: Iterable[int]) -> list[Passage]:
+    def passages(self, ids: Ids) -> Passages:
         return self.passages_where(f"id IN {sql_list(ids)}")
 
-    def passages_of(
-        self, note_id: int, near: int = 0, reach: int = NOTE_ROWS, ids: Iterable[int] = ()
-    ) -> list[Passage]:
+    def passages_of(self, note_id: int, near: int = 0, reach: int = NOTE_ROWS, ids: Ids = ()) -> Passages:
         """Those within reach of a place in the note, and those with these ids."""
         condition = f"id BETWEEN ?1 * ?2 AND (?1 + 1) * ?2 - 1 AND (abs(number - ?3) <= ?4 OR id IN {sql_list(ids)})"
         return self.passages_where(condition, note_id, NOTE_ROWS, near, reach)
@@ -1794,14 +1804,14 @@ class Tables:
     def text_of(self, note_id: int, limit: int = MAX_FILE_BYTES) -> Any:
         return self.value("SELECT substr(text, 1, ?) FROM texts WHERE id = ?", limit, note_id)
 
-    def notes_with_text(self, piece: str, among: Iterable[int] | None) -> list[Note]:
+    def notes_with_text(self, piece: str, among: Ids | None) -> Notes:
         """Those that may hold an ASCII piece. LIKE knows only ASCII's cases, so what others fold to is left open."""
         pattern = re.sub("[ik;`%!]", "_", piece)
         narrowed = "" if among is None else f"id IN {sql_list(among)} AND"
         ids = f"SELECT id FROM texts WHERE {narrowed} text LIKE '%' || ? || '%'"
         return self.notes_where(f"id IN ({ids}) ORDER BY path, source = 'message', id DESC", pattern)
 
-    def passing(self, request: Request, logs: Iterable[int]) -> list[Any]:
+    def passing(self, request: Request, logs: Ids) -> list[Any]:
         """The id and paths of the notes with the fields and dates asked for. A list goes by the last edit too."""
         fields = {f"field{place}": field_line(*pair.split("=", 1)) for place, pair in enumerate(request.where)}
         tests = "".join(f" AND instr(fields, :{name})" for name in fields)
@@ -1817,7 +1827,7 @@ class Tables:
             AND passages.id > searched.id * :rows AND passages.id < (searched.id + 1) * :rows"""
         return self.run(sql, **request._asdict(), rows=NOTE_ROWS)
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> Problems:
         rows = self.run("SELECT path, problem, passages FROM notes WHERE problem != ''")
         return [Problem(path, cause, skipped=not passages) for path, cause, passages in rows]
 
@@ -1846,7 +1856,7 @@ class Tables:
     def commit_named(self, start: str) -> Any:
         return self.value("SELECT commit_id FROM notes WHERE commit_id LIKE ? || '%'", start)
 
-    def spelled_like(self, word: str) -> list[str]:
+    def spelled_like(self, word: str) -> Strings:
         """What may be another form of `word`: one edit cannot change both its ends. Words outlive their notes here."""
         sql = """SELECT word FROM spellings WHERE (word BETWEEN ?2 AND ?2 || char(1114111) OR ending = substr(?1, -3))
             AND (abs(length(word) - length(?1)) <= 2
@@ -1862,10 +1872,10 @@ class Writer:
         self.run = tables.run
         self.run_many = tables.run_many
         self.analyser = Analyser()
-        self.removed: list[Passage] = []
-        self.added: list[Passage] = []
+        self.removed: Passages = []
+        self.added: Passages = []
 
-    def store(self, note: Note, passages: list[Passage], text: str, **columns: object) -> None:
+    def store(self, note: Note, passages: Passages, text: str, **columns: object) -> None:
         """Add a note, or replace the one with its id. Without passages it is not searched."""
         is_log = not {"", note.day}.issuperset(passage.day for passage in passages)
         columns |= dict(zip(Note._fields[:-3], note))
@@ -1875,7 +1885,7 @@ class Writer:
         self.run("REPLACE INTO texts VALUES (?, ?)", note_id, text)
         self.set_passages(note_id, self.tables.passages_of(note_id) if note.id else [], passages)
 
-    def set_passages(self, note_id: int, old: list[Passage], new: list[Passage]) -> None:
+    def set_passages(self, note_id: int, old: Passages, new: Passages) -> None:
         """An unchanged passage keeps its id and only moves, so an edit to a long log costs little."""
         content = attrgetter("text", "trail", "day", "part")
         unclaimed = defaultdict(list)
@@ -1904,7 +1914,7 @@ class Writer:
         sql = "UPDATE notes SET path = ?, first_path = coalesce(first_path, path) WHERE path = ?"
         self.run(sql, encode(new), encode(old))
 
-    def write_tokens(self, passages: list[Passage], command: str | None) -> None:
+    def write_tokens(self, passages: Passages, command: str | None) -> None:
         texts = {
             row: text for passage in passages for row, text in enumerate(split_evidence(passage), passage.id) if text
         }
@@ -1948,7 +1958,7 @@ class Mirror(Writer):
         self.assets = assets
         self.now = time.time_ns()
 
-    def refresh(self) -> list[Problem]:
+    def refresh(self) -> Problems:
         """Returns the files that are left out, or were read only in part."""
         signatures = dict(self.run("SELECT path, signature FROM folders"))
         skipped = []
@@ -1966,7 +1976,7 @@ class Mirror(Writer):
         self.flush()
         return sorted(skipped + self.tables.problems())
 
-    def update_folder(self, folder: bytes, stamps: dict[bytes, Stamp]) -> bool:
+    def update_folder(self, folder: bytes, stamps: Stamps) -> bool:
         """Whether every file's stamp can be trusted from now on."""
         # If we are killed half way, the next search must still know of the folder, and look at it again.
         self.run("INSERT OR IGNORE INTO folders VALUES (?, NULL, 0)", folder)
@@ -2012,6 +2022,7 @@ class Mirror(Writer):
                 fields=description.fields,
                 folder=folder,
                 composed=composed(path),
+                link_name=link_name(path),
                 core_layout=core_layout(path),
                 problem=problem,
                 blob_ids=content,
@@ -2102,8 +2113,7 @@ TYPO_LIKENESS = 0.8
 SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
 PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
 MAY_BE_PREFIX = r"[^\d+#]{4,}|(?!\d+$)[\da-f]{7,}"  # a word, or the start of a hash
-NEIGHBOURS = r"(?<!\S)(\w+) (?=(\w+)\W*(?!\S))"  # two words, neither part of an identifier
-QUOTE_MARKS = '"“”„«»「」'
+QUOTED_PHRASE = '["“”„«»「」]([^"“”„«»「」]*)["“”„«»「」]'
 # How people ask, rather than what they ask about.
 ASKING_WORDS = """anything happen happened know kind mention please recall remember said say something tell thing
     things""".split()
@@ -2141,7 +2151,7 @@ KOREAN_PARTICLES = "은는이가을를에의도로과와"
 # The stop words of unspaced scripts. Hiragana after a kanji or katakana is nearly always an ending or a particle.
 UNSPACED_GRAMMAR = "为?什么|怎么|哪[里个]?|多少|[的了吗呢是何]|(?<=[^ぁ-ゖ])[ぁ-ゖ]+|무엇|언제|어디|อะไร|ที่ไหน|ไหน|ไหม"
 
-Phrase = tuple[Sequence[str], MatchType]  # one word, or several in a row
+Phrase = tuple[Texts, MatchType]  # one word, or several in a row
 
 
 class Keyword(NamedTuple):
@@ -2164,20 +2174,24 @@ class Clue(NamedTuple):
         return bool(regex(SPECIFIC).search(self.text))
 
 
+Clues = list[Clue]
+
+
 class Query(NamedTuple):
     weights: dict[str, float]  # by term
     rows: Rows  # that pass the filters
-    admitting: list[str]  # the terms that make a note a result, rarest first
-    wordings: list[list[Clue]]  # the query's own comes first
-    quoted: list[str]
-    corrections: dict[str, str]
-    stems: set[str]  # how its words start, for finding a line in a passage
+    admitting: Strings  # the terms that make a note a result, rarest first
+    clues: Clues
+    also: list[Clues]  # of the other wordings
+    quoted: Strings
+    corrections: StringMap
+    stems: StringSet  # how its words start, for finding a line in a passage
     wants_newest: bool
 
-    def words_without(self, is_found: Callable[[Clue], object]) -> list[str]:
+    def words_without(self, is_found: Callable[[Clue], object]) -> Strings:
         """Of the query as typed. In Chinese, one run of characters has many clues."""
-        found = {clue.text for clue in self.wordings[0] if is_found(clue)}
-        return list(dict.fromkeys(clue.text for clue in self.wordings[0] if clue.text not in found))[:MAX_QUERY_TERMS]
+        found = {clue.text for clue in self.clues if is_found(clue)}
+        return list(dict.fromkeys(clue.text for clue in self.clues if clue.text not in found))[:MAX_QUERY_TERMS]
 
 
 # ---- From text to keywords ----
@@ -2200,7 +2214,7 @@ def unspaced_keywords(text: str, run: str) -> Iterator[Keyword]:
             yield Keyword(text, phrases)
 
 
-def part_type(word: str, words: list[str]) -> MatchType:
+def part_type(word: str, words: Strings) -> MatchType:
     """The 2 of 2.10.0 and the OPS of OPS-4312 would bring in every other version and ticket."""
     if len(words) == 1:
         return WORD
@@ -2209,7 +2223,7 @@ def part_type(word: str, words: list[str]) -> MatchType:
     return DETAIL if re.fullmatch(r"\S+ \d{3,}", " ".join(words)) else PART
 
 
-def identifier_phrases(words: list[str], extras: list[str]) -> Iterator[Phrase]:
+def identifier_phrases(words: Strings, extras: Strings) -> Iterator[Phrase]:
     camel = [part for extra in extras if "^" in extra for part in extra.split("^")]
     for word in filterfalse(STOP_WORDS.__contains__, words):
         yield [word], part_type(word, words)
@@ -2221,7 +2235,7 @@ def identifier_phrases(words: list[str], extras: list[str]) -> Iterator[Phrase]:
 
 
 def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
-    text = chunk.strip(WRAPPING + QUOTE_MARKS + "？。").rstrip(".")
+    text = chunk.strip(WRAPPING + "“”„«»「」？。").rstrip(".")
     for unspaced, group in groupby(fold(chunk).split(), is_unspaced):
         if unspaced:
             yield from unspaced_keywords(text, "".join(group))
@@ -2233,18 +2247,14 @@ def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
                 yield from (Keyword(text, [([word], WORD)], word) for word in words if word not in ignored)
 
 
-def find_keywords(text: str, foreign_stop_words: Iterable[str] = (), has_more: bool = False) -> list[Keyword]:
-    """Stop words count only if they are all there is, or are written as names: IT, The Who."""
+def find_keywords(text: str, ignored: Collection[str]) -> list[Keyword]:
+    """Stop words count where they are written as names: IT, The Who."""
     if text.isupper() and re.search(r"[A-Z] [A-Z]", text):
         text = text.lower()
-    text = re.sub(r"^(?:Will|May) (?=.*\?|I |we |you |the |it )", "", text)
-    ignored = STOP_WORDS.union(ASKING_WORDS, foreign_stop_words)
-    if ignored.issuperset(words_of(text)) and not has_more:
-        ignored = frozenset()
-    chunks = text.split()
+    chunks = regex(r"^(?:Will|May) (?=.*\?|I |we |you |the |it )").sub("", text).split()
     keywords: list[Keyword] = []
     for before, chunk in zip([".", *chunks], chunks):
-        is_name = re.match(r"(?!AND$|OR$|NOT$)[A-Z]\w", chunk) and before[-1] not in ".!?:"
+        is_name = regex(r"(?!AND$|OR$|NOT$)[A-Z]\w").match(chunk) and before[-1] not in ".!?:"
         keywords += chunk_keywords(chunk, () if is_name else ignored)
     return keywords
 
@@ -2261,216 +2271,6 @@ def is_other_form(word: str, other: str) -> bool:
 # ---- From keywords to weighted terms ----
 
 
-class Lexicon:
-    """What one index knows of words. Each answer is asked for once."""
-
-    def __init__(self, tables: Tables) -> None:
-        self.notes = tables.note_count()
-        self.tokens: dict[str, str] = {}
-        self.rows = cache(tables.rows_with)
-        self.spelled_like = cache(tables.spelled_like)
-
-    def learn(self, words: Iterable[str]) -> None:
-        """Stemming many words takes little longer than one."""
-        if new := [word for word in words if word not in self.tokens]:
-            self.tokens |= tokens_of(new)
-
-    def tokens_for(self, words: Sequence[str]) -> str:
-        self.learn(words)
-        return "".join([self.tokens[word] for word in words[:MAX_PHRASE_WORDS]])
-
-    def typed(self, *words: str) -> str:
-        """The term for a word or phrase as it was typed."""
-        return as_term(self.tokens_for(words))
-
-    def stemmed(self, *words: str) -> str:
-        """The same, except that the last word may have any ending."""
-        return as_term(any_ending(self.tokens_for(words)))
-
-    def count(self, term: str) -> int:
-        """Of the notes that hold it."""
-        return len({row >> NOTE_SHIFT for row in self.rows(term)})
-
-    def rarity(self, count: int) -> float:
-        """BM25's IDF, in a form that stays above zero for a word that is everywhere. It is about 1 for the rarest."""
-        notes = self.notes + RARITY_PRIOR
-        return math.pow(math.log((notes + 1) / (count + 0.5), notes + 1), RARITY_POWER)
-
-    def foreign_stop_words(self, words: set[str]) -> set[str]:
-        """Those of each language that the words are in: by their number or, for one, by the language of the notes."""
-        found = set()
-        for language in map(str.split, LANGUAGES):
-            lead = len(words.intersection(language)) - len(words & STOP_WORDS)
-            if lead > 1 or (lead > 0 and self.count(" OR ".join(map(self.typed, language[:4]))) > self.notes / 4):
-                found.update(language)
-        return found
-
-    def number_spellings(self, text: str) -> Iterator[str]:
-        """Terms for the same number with other leading zeros, or in groups of three; and for v7, those of v7.1."""
-        if number := regex(r"([^\d.]{,20})0*(\d{1,20})([^.]*)").fullmatch(text):
-            before, digits, after = number.groups()
-            for spelling in (digits.zfill(2), digits.zfill(3), digits.zfill(4), f"{int(digits):,}", digits):
-                yield self.stemmed(*words_of(before + spelling + after))
-            if before in ("v", "V"):
-                yield as_term(f"v{digits}.")
-
-    def word_spellings(self, word: str) -> Iterator[str]:
-        """Terms for the same word written apart, or as another country spells it."""
-        others = self.spelled_like(word)
-        plain = regex(SPELLING_HABITS).sub("", word)
-        for other in others:
-            rest = word.removeprefix(other)
-            if rest != word and (len(rest) == 2 or rest in others):
-                yield self.stemmed(other, rest)
-            if other[-1] in word[-2:] and len(other) > 3 < len(word) and regex(SPELLING_HABITS).sub("", other) == plain:
-                yield self.stemmed(other)
-
-    def nearest_word(self, word: str, with_typos: bool) -> str:
-        """What may have been meant, among the words that a note holds: the likest, or else another form."""
-        from difflib import get_close_matches
-
-        others = self.spelled_like(word)
-        near = (
-            get_close_matches(word, others, cutoff=TYPO_LIKENESS)
-            if with_typos and len(word) >= MIN_TYPO_LETTERS
-            else []
-        )
-        near += [other for other in others if is_other_form(word, other)]
-        return next((other for other in near if self.rows(self.typed(other))), "")
-
-
-class Wording:
-    """The terms of one way to put the question. Other spellings are tried only for a word that `present` lacks."""
-
-    def __init__(
-        self, lexicon: Lexicon, foreign: set[str], present: Lexicon | None = None, typos: bool = False
-    ) -> None:
-        self.lexicon = lexicon
-        self.foreign = foreign
-        self.present = present
-        self.with_typos = typos
-        self.weights: dict[str, float] = {}
-        self.admitting: Terms = set()
-        self.clues: list[Clue] = []
-        self.quoted: list[str] = []
-        self.corrections: dict[str, str] = {}
-        self.found_within: dict[str, Terms] = defaultdict(set)  # by word: a date or a compound that it is in
-
-    def read(self, text: str) -> Wording:
-        self.is_foreign = bool(self.foreign) or not text.isascii()
-        self.is_terse = len(text.split()) <= SHORT_QUERY_WORDS
-        rest = regex(RELATIVE_DATE).sub(self.add_relative_date, text)
-        if self.clues or not STOP_WORDS.issuperset(words_of(regex(NEWEST).sub("", rest))):
-            rest = regex(NEWEST).sub(self.add_detail, rest)
-        self.keywords = find_keywords(rest, self.foreign, has_more=bool(self.clues))
-        self.add_dates(rest)
-        if self.present:
-            self.add_wholes(rest)
-        self.clues += map(self.add_keyword, self.keywords)
-        words = [self.corrections.get(word, word) for word in words_of(text)[:MAX_QUERY_TERMS]]
-        self.add_pairs(words)
-        if self.present and all(clue.terms or clue.guesses for clue in self.clues):
-            self.add_name(words)
-        in_quotes = map(words_of, regex(f"[{QUOTE_MARKS}]").split(text)[1:-1:2][:MAX_QUERY_TERMS])
-        self.quoted = [self.lexicon.typed(*words) for words in in_quotes if words]
-        for term in self.quoted:
-            self.add(term, WORD)
-        return self
-
-    def add(self, term: str, match: MatchType, times: float = 1, parts: Iterable[str] = ()) -> Terms:
-        """Use a term if a note holds it. Returns it if such a note counts as holding the word it came from."""
-        if not (count := self.lexicon.count(term)):
-            return set()
-        self.weights.setdefault(term, times * match.weight * self.lexicon.rarity(count))
-        if match.admits:
-            self.admitting.add(term)
-        for word in parts:
-            self.found_within[word].add(term)
-        return {term} if match.finds else set()
-
-    def add_detail(self, phrase: re.Match[str]) -> str:
-        """Takes a phrase out of the query, except as a small bonus for notes that say the same."""
-        self.add(self.lexicon.stemmed(*words_of(phrase[0])), DETAIL)
-        return ""
-
-    def add_relative_date(self, phrase: re.Match[str]) -> str:
-        if phrase[0][-2].isdigit() or not 0 < len(days := relative_days(phrase)) < 100:  # Among words, 24h is no date.
-            return phrase[0]
-        found = self.add(" OR ".join(as_term(day + " ") for day in days), DATE)
-        said = self.add(self.lexicon.stemmed(*words_of(phrase[0])), PREFIX)
-        self.clues.append(Clue(phrase[0].lower(), self.lexicon.rarity(len(days)), found, said))
-        return ""
-
-    def add_dates(self, text: str) -> None:
-        for date, written in find_dates(text).items():
-            self.add(as_term(date + " "), DATE, parts=words_of(written))
-
-    def add_wholes(self, text: str) -> None:
-        """Two words may be written as one."""
-        pairs = regex(NEIGHBOURS).findall(fold(text).casefold())[:MAX_QUERY_TERMS]
-        pairs = [pair for pair in pairs if pair[0] not in STOP_WORDS]
-        self.lexicon.learn(map("".join, pairs))
-        for pair in pairs:  # In rate-limit, each word counts already.
-            self.add(f"{self.lexicon.stemmed(''.join(pair))} NOT {self.lexicon.stemmed(*pair)}", JOINED, parts=pair)
-
-    def add_name(self, words: list[str]) -> None:
-        """A note whose name, title, alias or description is the query, or is what the query asks about."""
-        asked = words_of(" ".join(dict.fromkeys(keyword.text for keyword in self.keywords)))
-        for name in filter(None, (words, asked)):
-            self.add(as_term(f"^^ {self.lexicon.tokens_for(name)}^^ "), NAME, len(self.keywords))
-
-    def add_pairs(self, words: list[str]) -> None:
-        is_term = {word: self.lexicon.stemmed(word) in self.weights for word in words}
-        for first, second in zip(words, words[1:]):
-            if is_term[first] and is_term[second]:
-                self.add(self.lexicon.stemmed(first, second), PAIR)
-
-    def add_typed(self, word: str) -> None:
-        """The fewer notes spell it so among those with its stem, and the shorter the query, the more it is meant."""
-        typed = self.lexicon.typed(word)
-        count = self.lexicon.count(typed)
-        is_rarer = 0 < count < self.lexicon.count(self.lexicon.stemmed(word))
-        self.add(typed, TYPED, 1 + RARE_FORM_BONUS / (len(self.keywords) * count) if is_rarer else 1)
-
-    def with_longer_words(self, clue: Clue, word: str) -> Clue:
-        """In English that is a guess. Elsewhere it stands in for stemming, and a hash is often cut short."""
-        if (clue.terms and not (self.is_terse or self.is_foreign)) or not regex(MAY_BE_PREFIX).fullmatch(word):
-            return clue
-        count = self.lexicon.count(self.lexicon.stemmed(word))
-        term = as_term(word[:MIN_PREFIX_LETTERS] + word[MIN_PREFIX_LETTERS:].rstrip(FOREIGN_ENDINGS * self.is_foreign))
-        # A prefix that finds nothing more than the word would count twice.
-        found = self.add(term, PREFIX if count else WORD) if self.lexicon.count(term) > count else set()
-        if self.is_foreign or not word.isalpha():
-            return clue._replace(terms=clue.terms | found)
-        return clue._replace(guesses=found)
-
-    def add_keyword(self, keyword: Keyword) -> Clue:
-        text, phrases, word = keyword
-        found = set().union(*(self.add(self.lexicon.stemmed(*words), match) for words, match in phrases))
-        weight = self.lexicon.rarity(max(map(self.lexicon.count, found), default=0))
-        if found and self.present and phrases == [([word], WORD)]:
-            self.add_typed(word)
-        if self.found_within:
-            found = found.union(*(self.found_within[part] for part in words_of(text)))
-        clue = self.with_longer_words(Clue(text, weight, found), word)
-        if not found and self.present and not self.present.count(self.lexicon.stemmed(*phrases[-1][0])):
-            return self.with_fallbacks(clue, word)
-        return clue
-
-    def with_fallbacks(self, clue: Clue, word: str) -> Clue:
-        """For a word that occurs nowhere: its other spellings, else a guess."""
-        spellings = self.lexicon.word_spellings(word) if word.isalpha() else self.lexicon.number_spellings(clue.text)
-        found = clue.terms.union(*(self.add(term, WORD) for term in spellings))
-        if (
-            not (found or clue.guesses)
-            and word.isalpha()
-            and (near := self.lexicon.nearest_word(word, self.with_typos))
-        ):
-            self.corrections[word] = near
-            return clue._replace(guesses=self.add(self.lexicon.stemmed(near), WORD))
-        return clue._replace(terms=found)
-
-
 class Scope(NamedTuple):
     """What is searched: the notes, or their history."""
 
@@ -2478,9 +2278,10 @@ class Scope(NamedTuple):
     tables: Tables
     present: Tables  # the notes as they are now
     is_own: bool = False
-    admitted: Mapping[int, str] | None = None  # if there are filters: the path of each note that passes, by id
+    problems: Problems = []
+    admitted: dict[int, str] | None = None  # if there are filters: the path of each note that passes, by id
     hidden: set[int] = set()  # the passages of those notes that are dated otherwise
-    nearest: Sequence[Passage] = ()  # what vectors found, best first
+    nearest: Passages = []  # what vectors found, best first
     vectors_first: bool = False
 
     def passing(self, rows: list[int]) -> list[int]:
@@ -2489,30 +2290,177 @@ class Scope(NamedTuple):
         return [row for row in rows if row >> NOTE_SHIFT in self.admitted and row - row % 2 not in self.hidden]
 
 
-def plan_query(request: Request, scope: Scope, is_message: bool = False) -> Query:
-    """One set of terms for all wordings. Only the query's own words are corrected, and none that a note holds now."""
-    lexicon = Lexicon(scope.tables)
-    words = set(chain(words_of(request.query), *map(words_of, request.also)))
-    lexicon.learn(words)
-    foreign = lexicon.foreign_stop_words(words)
-    present = lexicon if scope.present is scope.tables else Lexicon(scope.present)
-    is_pasted = is_message or len(request.query.split()) > PASTED_QUERY_WORDS
-    # A caller that gives other wordings is a model, which seldom makes a typo.
-    own = Wording(lexicon, foreign, None if is_pasted else present, typos=not request.also).read(request.query)
-    wordings = [own.clues]
-    for text in request.also:
-        other = Wording(lexicon, foreign).read(text)
-        wordings.append(other.clues)
-        own.admitting |= other.admitting
-        for term, weight in other.weights.items():
-            share = REPEAT_WEIGHT if term in own.weights else ALSO_WEIGHT
-            own.weights[term] = own.weights.get(term, 0) + share * weight
-    kept = sorted(own.weights, key=lambda term: (term not in own.admitting, -own.weights[term]))[:MAX_QUERY_TERMS]
-    rows = {term: scope.passing(lexicon.rows(term)) for term in kept}
-    stems = {word[:STEM_LETTERS] for word in words.union(own.corrections.values()) - STOP_WORDS}
-    admitting = sorted((term for term in kept if term in own.admitting), key=lambda term: len(rows[term]))
-    wants_newest = bool(regex(NEWEST).search(regex(RELATIVE_DATE).sub("", request.query)))
-    return Query(own.weights, rows, admitting, wordings, own.quoted, own.corrections, stems, wants_newest)
+class Lexicon:
+    """What one index knows of words. Each answer is asked for once."""
+
+    def __init__(self, tables: Tables, words: Iterable[str]) -> None:
+        self.notes = tables.note_count() + RARITY_PRIOR
+        self.tokens = tokens_of(words)  # Stemming many words takes little longer than one.
+        self.rows = rows = cache(tables.rows_with)
+        self.count = cache(lambda term: len(note_ids(rows(term))))
+        self.spelled_like = cache(tables.spelled_like)
+
+    def tokens_for(self, words: Texts) -> str:
+        return "".join([self.tokens.get(word) or tokens_of([word])[word] for word in words[:MAX_PHRASE_WORDS]])
+
+    def typed(self, *words: str) -> str:
+        """The term for a word or phrase as it was typed."""
+        return as_term(self.tokens_for(words))
+
+    def stemmed(self, *words: str) -> str:
+        """The same, except that the last word may have any ending."""
+        return as_term(regex(r"(?<=~)\w* \Z").sub("", self.tokens_for(words)))
+
+    def rarity(self, count: int) -> float:
+        """BM25's IDF, in a form that stays above zero for a word that is everywhere. It is about 1 for the rarest."""
+        return math.pow(math.log(self.notes / (count + 0.5), self.notes), RARITY_POWER)
+
+    def foreign_stop_words(self, words: StringSet) -> Iterator[str]:
+        """Those of each language that the words are in: by their number or, for one, by the language of the notes."""
+        for language in map(str.split, LANGUAGES):
+            lead = len(words.intersection(language)) - len(words & STOP_WORDS)
+            if lead > 1 or (
+                lead > 0 and 4 * self.count(" OR ".join(map(self.typed, language[:4]))) + RARITY_PRIOR > self.notes
+            ):
+                yield from language
+
+    def spellings(self, text: str, word: str) -> Iterator[str]:
+        """Terms for a number with other zeros or in threes, and for a word written apart or as others spell it."""
+        if number := regex(r"([^\d.]{,20})0*(\d{1,20})([^.]*)").fullmatch(text):
+            before, digits, after = number.groups()
+            for form in ("", "02", "03", "04", ","):
+                yield self.stemmed(*words_of(before + format(int(digits), form) + after))
+            if before in ("v", "V"):
+                yield as_term(f"v{digits}.")  # v7.1
+        others = self.spelled_like(word) if word.isalpha() else []
+        plain = regex(SPELLING_HABITS).sub("", word)
+        for other in others:
+            rest = word.removeprefix(other)
+            if rest != word and (len(rest) == 2 or rest in others):
+                yield self.stemmed(other, rest)
+            if len(other) > 3 < len(word) and regex(SPELLING_HABITS).sub("", other) == plain:
+                yield self.stemmed(other)
+
+    def nearest_word(self, word: str, with_typos: bool) -> str:
+        """What may have been meant, among the words that a note holds: the likest, or else another form."""
+        from difflib import get_close_matches
+
+        others = self.spelled_like(word)
+        near = [other for other in others if is_other_form(word, other)]
+        if with_typos and len(word) >= MIN_TYPO_LETTERS:
+            near = get_close_matches(word, others, cutoff=TYPO_LIKENESS) + near
+        return next((other for other in near if self.rows(self.typed(other))), "")
+
+
+class Planner(Lexicon):
+    """Makes one set of weighted terms of all the wordings."""
+
+    def __init__(self, request: Request, scope: Scope) -> None:
+        self.words = words_of(" ".join([request.query, *request.also]))
+        super().__init__(scope.tables, [*self.words, *map("".join, zip(self.words, self.words[1:]))])
+        self.request = request
+        self.scope = scope
+        self.foreign = set(self.foreign_stop_words(set(self.words)))
+        self.is_foreign = bool(self.foreign) or not request.query.isascii()
+        self.terms: dict[str, float] = {}  # of the wording that is being read
+        self.admitting: Terms = set()
+        self.corrections: StringMap = {}
+        self.within: dict[str, Strings] = defaultdict(
+            list
+        )  # by word: the terms for a date or a compound that it is part of
+
+    def plan(self, may_guess: bool = True) -> Query:
+        """Only the query's own words are ever replaced, and not those of a pasted paragraph."""
+        text = self.request.query
+        clues = self.read(text, may_guess and len(text.split()) <= PASTED_QUERY_WORDS)
+        quoted = [self.typed(*words) for quote in regex(QUOTED_PHRASE).findall(text) if (words := words_of(quote))]
+        for term in quoted:
+            self.add(term, WORD)
+        weights = self.terms
+        also = []
+        for other in self.request.also:
+            self.terms = {}
+            also.append(self.read(other, may_guess=False))
+            for term, weight in self.terms.items():
+                weights[term] = weights.get(term, 0) + weight * (REPEAT_WEIGHT if term in weights else ALSO_WEIGHT)
+        kept = sorted(weights, key=lambda term: (term not in self.admitting, -weights[term]))[:MAX_QUERY_TERMS]
+        return Query(
+            weights,
+            {term: self.scope.passing(self.rows(term)) for term in kept},
+            sorted(filter(self.admitting.__contains__, kept), key=self.count),
+            clues,
+            also,
+            quoted,
+            self.corrections,
+            stems={word[:STEM_LETTERS] for word in {*self.words, *self.corrections.values()} - STOP_WORDS},
+            wants_newest=bool(regex(NEWEST).search(regex(RELATIVE_DATE).sub("", text))),
+        )
+
+    def add(self, term: str, match: MatchType, times: float = 1, parts: Iterable[str] = ()) -> Terms:
+        """Use a term if a note holds it. Returns it if such a note counts as holding the word it came from."""
+        if not (count := self.count(term)):
+            return set()
+        self.terms.setdefault(term, times * match.weight * self.rarity(count))
+        if match.admits:
+            self.admitting.add(term)
+        for word in parts:
+            self.within[word].append(term)
+        return {term} if match.finds else set()
+
+    def read(self, text: str, may_guess: bool) -> Clues:
+        clues = []
+        words = words_of(text)[:MAX_QUERY_TERMS]
+        for phrase in regex(RELATIVE_DATE).finditer(text):
+            # Among words, 24h is no date, and a year is too long to point at a note.
+            if not phrase[0][-2].isdigit() and 0 < len(days := relative_days(phrase)) < 100:
+                found = self.add(" OR ".join(as_term(day + " ") for day in days), DATE)
+                said = self.add(self.stemmed(*words_of(phrase[0])), PREFIX)
+                clues.append(Clue(phrase[0].lower(), 1, found, guesses=said))
+                text = text.replace(phrase[0], "")
+        for date, written in find_dates(text).items():
+            self.add(as_term(date + " "), DATE, parts=words_of(written))
+        rest = regex(NEWEST).sub("", text)
+        ignored = STOP_WORDS.union(ASKING_WORDS, self.foreign)
+        if ignored.issuperset(words_of(rest)) and not clues:  # Such words count if they are all there is.
+            keywords = find_keywords(text, ())
+        else:
+            keywords = find_keywords(rest, ignored)
+        for word in set(words).difference(words_of(rest), ignored):
+            self.add(self.stemmed(word), DETAIL)
+        for pair in zip(words, words[1:]):
+            if ignored.isdisjoint(pair):
+                self.add(self.stemmed(*pair), PAIR)
+            if may_guess and pair[0] not in ignored:  # In rate-limit, each word counts already.
+                self.add(f"{self.stemmed(''.join(pair))} NOT {self.stemmed(*pair)}", JOINED, parts=pair)
+        if name := may_guess and words_of(" ".join(keyword.text for keyword in keywords)):
+            self.add(as_term(f"^^ {self.tokens_for(name)}^^ "), NAME, len(keywords))
+        return clues + [self.read_keyword(keyword, len(keywords), may_guess) for keyword in keywords]
+
+    def read_keyword(self, keyword: Keyword, keywords: int, may_guess: bool) -> Clue:
+        text, phrases, word = keyword
+        found = set().union(*(self.add(self.stemmed(*words), match) for words, match in phrases))
+        count = max(map(self.count, found), default=0)
+        if may_guess and count and phrases == [([word], WORD)] and (typed := self.count(self.typed(word))):
+            # The fewer notes spell it so among those with its stem, and the shorter the query, the more it is meant.
+            self.add(self.typed(word), TYPED, 1 + (typed < count) * RARE_FORM_BONUS / (keywords * typed))
+        found.update(*(self.within[part] for part in words_of(text)))
+        is_loose = not found or keywords <= SHORT_QUERY_WORDS or self.is_foreign
+        guesses = self.add_longer_words(word, count) if is_loose and regex(MAY_BE_PREFIX).fullmatch(word) else set()
+        if may_guess and not found and not self.scope.present.rows_with(self.stemmed(*phrases[-1][0])):
+            found.update(*(self.add(term, WORD) for term in self.spellings(text, word)))
+            # A caller that gives other wordings is a model, which seldom makes a typo.
+            if word.isalpha() and not (found or guesses) and (near := self.nearest_word(word, not self.request.also)):
+                self.corrections[word] = near
+                return Clue(text, self.rarity(0), found, guesses=self.add(self.stemmed(near), WORD))
+        # Outside English a longer word stands in for stemming, and a hash is often cut short.
+        return Clue(
+            text, self.rarity(count), found | guesses if self.is_foreign or not word.isalpha() else found, guesses
+        )
+
+    def add_longer_words(self, word: str, count: int) -> Terms:
+        """A prefix that finds nothing more than the word would count twice."""
+        term = as_term(word[:MIN_PREFIX_LETTERS] + word[MIN_PREFIX_LETTERS:].rstrip(FOREIGN_ENDINGS * self.is_foreign))
+        return self.add(term, PREFIX if count else WORD) if self.count(term) > count else set()
 
 
 # ==== 7. Ranking and snippets =========================================================================================
@@ -2525,12 +2473,13 @@ PROPOSAL_ROWS = 1_500  # Beyond so many rows, the commoner terms count only for 
 QUOTE_RANK = 1_000  # more than any other term can add
 MIN_ECHOES = 3
 LINK_TARGET = r"(?:\]\(<?|\[\[)([^]()[<>|#\n]{1,300})"
+MAX_LINKS_FOLLOWED = 8
 LINKED_CHARS = 20_000  # so far into the best note are links looked for
 
 
-def rough_scores(query: Query, terms: Iterable[str]) -> dict[int, float]:
+def rough_scores(query: Query, terms: Iterable[str]) -> Worths:
     """By note id, from the rows alone: nothing is read of notes that will not be in a pool."""
-    scores: dict[int, float] = defaultdict(float)
+    scores: Worths = defaultdict(float)
     for term in terms:
         weight = query.weights[term] + QUOTE_RANK * (term in query.quoted)
         rows = query.rows[term]
@@ -2541,7 +2490,7 @@ def rough_scores(query: Query, terms: Iterable[str]) -> dict[int, float]:
     return scores
 
 
-def proposals(tables: Tables, query: Query) -> Iterator[list[Note]]:
+def proposals(tables: Tables, query: Query) -> Iterator[Notes]:
     """Pools of notes to score, the likeliest first."""
     sizes = accumulate(len(query.rows[term]) for term in query.admitting)
     rarest = query.admitting[: 1 + bisect_left(list(sizes), PROPOSAL_ROWS)]
@@ -2582,8 +2531,9 @@ def score_note(query: Query, note: Note) -> Hit:
     return Hit(note, score, held, worths, quotes=len(held.keys() & query.quoted))
 
 
-def with_best_passages(tables: Tables, hits: list[Hit]) -> list[Hit]:
+def scored(tables: Tables, query: Query, notes: Notes) -> Hits:
     """Of passages that are worth as much, the newest entry is the best, and then the first."""
+    hits = [score_note(query, note) for note in notes]
     ids = []
     for hit in hits:
         most = max(hit.worths.values())
@@ -2597,7 +2547,7 @@ def day_of(hit: Hit) -> str:
     return hit.best.day or hit.note.day
 
 
-def in_order(hits: Iterable[Hit]) -> list[Hit]:
+def in_order(hits: Iterable[Hit]) -> Hits:
     """Quoted phrases come before score. Of notes that tie, the newest is first, and then the shortest."""
 
     def merit(hit: Hit) -> tuple[object, ...]:
@@ -2612,10 +2562,10 @@ def best_line(query: Query, passage: Passage) -> Line:
     lines = passage.text.lower().split("\n")
     counts = [len([stem for stem in query.stems if stem in line]) - (not line) for line in lines]
     place = counts.index(max(counts))
-    return Line(passage.line and passage.line + place, passage.text.split("\n")[place])
+    return Line(passage.line and passage.line + place, lines[place])
 
 
-def mark_echoes(query: Query, hits: list[Hit]) -> Iterator[Hit]:
+def mark_echoes(query: Query, hits: Hits) -> Iterator[Hit]:
     """A line that many notes repeat is given once, and counts for less than the note that it may have come from."""
     hits = in_order(hits)
     alike = Counter(tuple(hit.rows) for hit in hits)  # Finding a hit's line is slow, and few hold the same terms.
@@ -2625,37 +2575,34 @@ def mark_echoes(query: Query, hits: list[Hit]) -> Iterator[Hit]:
         yield hit._replace(score=hit.score * ECHO_SHARE, is_echo=key in keys[:place]) if is_repeated else hit
 
 
-def link_name(path: str) -> str:
-    return without_extension(path.rpartition("/")[2]).replace("%20", " ").strip().lower()
-
-
-def follow_links(tables: Tables, hits: list[Hit]) -> list[Hit]:
-    """The notes that the best hit links to are related to it, and move toward it."""
+def follow_links(tables: Tables, query: Query, hits: Hits) -> Hits:
+    """The notes that the best hit links to are related to it. Those that match at all move toward it."""
     best = hits[0]
-    linked = set(map(link_name, regex(LINK_TARGET).findall(tables.text_of(best.note.id, LINKED_CHARS))))
-    pulls = [LINK_PULL * max(0, best.score - hit.score) * (link_name(hit.note.path) in linked) for hit in hits]
-    return in_order(hit._replace(score=hit.score + pull) for hit, pull in zip(hits, pulls)) if any(pulls) else hits
+    targets = regex(LINK_TARGET).findall(best.best.text + tables.text_of(best.note.id, LINKED_CHARS))
+    linked = tables.notes_named(list(map(link_name, targets[:MAX_LINKS_FOLLOWED])))
+    pulled = [hit for hit in scored(tables, query, linked) if 0 < hit.score < best.score]
+    return in_order(hits + [hit._replace(score=hit.score + LINK_PULL * (best.score - hit.score)) for hit in pulled])
 
 
-def rows_of(clue: Clue, rows: Rows) -> set[int]:
-    return {row for term in clue.terms for row in rows.get(term, ())}
+def rows_of(terms: Terms, rows: Rows) -> set[int]:
+    return {row for term in terms for row in rows.get(term, ())}
 
 
-def clues_at(clues: list[Clue], hit: Hit) -> list[Clue]:
+def clues_at(clues: Clues, hit: Hit) -> Clues:
     """Those that the best passage, read with its note's metadata, holds as evidence."""
-    return [clue for clue in clues if rows_of(clue, hit.rows) & {hit.best.id, hit.note.id * NOTE_ROWS}]
+    return [clue for clue in clues if rows_of(clue.terms, hit.rows) & {hit.best.id, hit.note.id * NOTE_ROWS}]
 
 
-def passages_with(clues: list[Clue], hit: Hit) -> set[int]:
+def passages_with(clues: Clues, hit: Hit) -> set[int]:
     """The ids of those that, read with the note's metadata, hold every clue."""
-    found = [rows for clue in clues if hit.note.id * NOTE_ROWS not in (rows := rows_of(clue, hit.rows))]
+    found = [rows for clue in clues if hit.note.id * NOTE_ROWS not in (rows := rows_of(clue.terms, hit.rows))]
     return set(hit.worths).intersection(*found)
 
 
-def newest_first(tables: Tables, query: Query, hits: list[Hit]) -> list[Hit]:
+def newest_first(tables: Tables, query: Query, hits: Hits) -> Hits:
     """The newest passage that holds all that the best one does takes the lead. A dated one yields only to another."""
     leader = hits[0]
-    wanted = clues_at(query.wordings[0], leader)
+    wanted = clues_at(query.clues, leader)
     rivals = [leader]
     for hit in hits:
         if wanted and hit.quotes == leader.quotes and not hit.note.retired:
@@ -2665,10 +2612,8 @@ def newest_first(tables: Tables, query: Query, hits: list[Hit]) -> list[Hit]:
     return [newest, *hits]
 
 
-def keyword_pools(tables: Tables, query: Query) -> Iterator[list[Hit]]:
-    pools = (
-        with_best_passages(tables, [score_note(query, note) for note in pool]) for pool in proposals(tables, query)
-    )
+def keyword_pools(tables: Tables, query: Query) -> Iterator[Hits]:
+    pools = (scored(tables, query, pool) for pool in proposals(tables, query))
     found = []
     for pool in islice(pools, MAX_ECHO_POOLS):
         found += pool
@@ -2676,7 +2621,7 @@ def keyword_pools(tables: Tables, query: Query) -> Iterator[list[Hit]]:
         if not hits[:DEFAULT_RESULTS][-1].is_echo:
             break
     if found:
-        hits = follow_links(tables, hits)
+        hits = follow_links(tables, query, hits)
         yield newest_first(tables, query, hits) if query.wants_newest else hits
     yield from map(in_order, pools)
 
@@ -2684,51 +2629,54 @@ def keyword_pools(tables: Tables, query: Query) -> Iterator[list[Hit]]:
 # ---- Confidence ----
 
 
+def weight_of(clues: Clues) -> float:
+    return sum(clue.weight for clue in clues)
+
+
 def holds(hit: Hit, clue: Clue) -> bool:
     return not clue.terms.isdisjoint(hit.rows)
 
 
-def coverage(clues: list[Clue], hit: Hit) -> float:
-    """The share of a wording that a hit holds as evidence: half for the note, and half for its best passage."""
-    asked = sum(clue.weight if clue.terms else clue.weight * UNKNOWN_WEIGHT for clue in clues)
-    in_note = [clue for clue in clues if any(row % 2 == 0 for row in rows_of(clue, hit.rows))]
-    held = sum(clue.weight for clue in in_note + clues_at(in_note, hit)) / 2
-    return held and held / asked
+def coverage(clues: Clues, hit: Hit) -> float:
+    """The share of a wording that a hit holds as evidence."""
+    in_note = [clue for clue in clues if any(row % 2 == 0 for row in rows_of(clue.terms, hit.rows))]
+    held = (1 - PASSAGE_SHARE) * weight_of(in_note) + PASSAGE_SHARE * weight_of(clues_at(clues, hit))
+    return held and held / weight_of(clues)
 
 
-def confidence(query: Query, hit: Hit) -> float:
-    """How sure we are that a hit answers: how much of the question it holds, times how much that says."""
-    own = query.wordings[0]
-    asked = set().union(*(clue.terms for clue in own))
+def confidence(query: Query, hit: Hit, power: float = 1) -> float:
+    """How sure we are that a hit answers: its score, times the share of the question that it holds, names aside."""
+    asked = set().union(*(clue.terms for clue in query.clues))
     # A wording that only repeats part of the query would be covered by anything on the subject.
-    others = [clues for clues in query.wordings[1:] if not all(clue.terms & asked for clue in clues)]
-    shares = []
-    for clues in (own, *others):
-        shares.append(coverage([clue for clue in clues if not clue.is_specific()] or clues, hit))
-    return hit.score * sum(shares) / len(shares)
+    wordings = [
+        query.clues,
+        query.clues,
+        *(clues for clues in query.also if not all(clue.terms & asked for clue in clues)),
+    ]
+    shares = [coverage([clue for clue in clues if not clue.is_specific()] or clues, hit) for clues in wordings]
+    return hit.score * math.pow(sum(shares) / len(shares), power)
 
 
-def is_strong(query: Query, hit: Hit) -> bool:
-    lacking = query.words_without(partial(holds, hit))
-    for clue in query.wordings[0]:
+def is_strong(query: Query, hit: Hit, lacking: Strings) -> bool:
+    for clue in query.clues:
         if clue.text in lacking and (clue.is_specific() or not clue.guesses.isdisjoint(hit.rows)):
             return False
-    is_whole = coverage(query.wordings[0], hit) > 0.99
+    is_whole = coverage(query.clues, hit) > 0.99
     return hit.quotes == len(set(query.quoted)) and (is_whole or confidence(query, hit) >= STRONG_CONFIDENCE)
 
 
 # ---- With vectors ----
 
 
-def by_rank(hits: list[Hit], offset: int) -> list[Hit]:
+def by_rank(hits: Hits, offset: int) -> Hits:
     """QMD gives an order, but no scores."""
     return [hit._replace(score=offset / (offset + rank)) for rank, hit in enumerate(hits)]
 
 
-def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
+def fuse(query: Query, keyword: Hits, vector: Hits) -> Hits:
     """Keyword scores keep their margins, so vectors count for little against a sure winner."""
-    fused = {hit.note.id: hit._replace(score=hit.score / keyword[0].score) for hit in keyword}
-    doubt = 1 - max(coverage(clues, keyword[0]) for clues in query.wordings) if keyword else 1
+    fused = {hit.note.id: hit._replace(score=hit.score / keyword[0].score) for hit in reversed(keyword)}
+    doubt = 1 - max(coverage(clues, keyword[0]) for clues in (query.clues, *query.also)) if keyword else 1
     for hit in by_rank(vector, VECTOR_RANK_OFFSET):
         bonus = (VECTOR_WEIGHT + VECTOR_DOUBT_WEIGHT * doubt) * hit.score
         known = fused.get(hit.note.id, hit._replace(score=0))
@@ -2736,7 +2684,7 @@ def fuse(query: Query, keyword: list[Hit], vector: list[Hit]) -> list[Hit]:
     return in_order(fused.values())
 
 
-def with_vectors(query: Query, scope: Scope, hits: list[Hit]) -> list[Hit]:
+def with_vectors(query: Query, scope: Scope, hits: Hits) -> Hits:
     notes = {note.id: note for note in scope.tables.notes(passage.id >> NOTE_SHIFT for passage in scope.nearest)}
     vector = []
     for passage in scope.nearest:
@@ -2745,7 +2693,7 @@ def with_vectors(query: Query, scope: Scope, hits: list[Hit]) -> list[Hit]:
     return by_rank(vector + hits, SEMANTIC_RANK_OFFSET) if scope.vectors_first else fuse(query, hits, vector)
 
 
-def ranked_files(query: Query, scope: Scope, limit: int) -> list[list[Hit]]:
+def ranked_files(query: Query, scope: Scope, limit: int) -> list[Hits]:
     """The hits in each file: one or, in history, one for each change. Scores never rise from pool to pool."""
     pools = keyword_pools(scope.tables, query)
     first = next(pools, [])
@@ -2770,21 +2718,21 @@ NEAR_PASSAGES = 60  # Of a long note, so many are read on each side of the best,
 FAR_PASSAGES = 16  # and the best so many of the rest.
 
 
-def likelihoods(hits: list[Hit]) -> list[float]:
-    odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(hits)]
-    total = sum(odds)
-    return [share / total for share in odds]
+def likelihoods(hits: Hits) -> list[float]:
+    likely = [hit for hit in hits[:DEFAULT_RESULTS] if not hit.is_echo] or hits
+    odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(likely)]
+    return [share / sum(odds) for share in odds]
 
 
-def share_out(chars: int, hits: list[Hit]) -> list[int]:
+def share_out(chars: float, hits: Hits) -> Iterator[int]:
     """Characters for each hit, by how likely it is. Echoes, and those whose share would be of no use, get none."""
-    count = min(DEFAULT_RESULTS, len(hits))
-    while count > 1 and (hits[count - 1].is_echo or chars * likelihoods(hits[:count])[-1] < MIN_SNIPPET_CHARS):
-        count -= 1
-    return [int(chars * share) for share in likelihoods(hits[:count])] + [0] * (len(hits) - count)
+    shares = likelihoods(hits)
+    while shares[1:] and chars * shares[-1] < MIN_SNIPPET_CHARS:
+        shares = likelihoods(hits[: len(shares) - 1])
+    return chain((int(chars * share) for share in shares), repeat(0))
 
 
-def passages_to_choose_from(scope: Scope, hit: Hit, is_all: bool) -> list[Passage]:
+def passages_to_choose_from(scope: Scope, hit: Hit, is_all: bool = False) -> Passages:
     least = sorted(hit.worths.values())[-FAR_PASSAGES:][0]
     far = [row for row, worth in hit.worths.items() if worth >= least]
     reach = NOTE_ROWS if is_all or scope.hidden else NEAR_PASSAGES
@@ -2796,7 +2744,7 @@ def size_of(passages: Iterable[Passage]) -> int:
     return sum(len(passage.text) for passage in passages)
 
 
-def is_section(shown: list[Passage], passages: list[Passage], count: int) -> bool:
+def is_section(shown: Passages, passages: Passages, count: int) -> bool:
     """Whether it is one section with all its subsections."""
     first, *rest = shown
     end = first.number + len(shown)
@@ -2805,13 +2753,13 @@ def is_section(shown: list[Passage], passages: list[Passage], count: int) -> boo
     return first.is_heading() and is_inside and ends_there
 
 
-def by_worth(query: Query, hit: Hit, passages: list[Passage]) -> list[Passage]:
+def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
     """The best passage, then those that match, lie beside a match or open the note, the likeliest to answer first."""
-    worths: dict[int, float] = defaultdict(float)
+    worths: Worths = defaultdict(float)
     for term, rows in hit.rows.items():
         for row in rows:
             worths[row - row % 2] += query.weights[term] / len(rows) ** SPREAD_POWER
-    values: dict[int, float] = defaultdict(float)
+    values: Worths = defaultdict(float)
     opening = 1 + sum(passage.part == "frontmatter" for passage in passages)
     for passage in passages:
         worth = worths[passage.id] / (1 + len(passage.text) / MIN_PASSAGE_CHARS) ** LENGTH_POWER
@@ -2825,12 +2773,12 @@ def by_worth(query: Query, hit: Hit, passages: list[Passage]) -> list[Passage]:
     return sorted(wanted, key=lambda passage: (passage == hit.best, values[passage.number], passage.day), reverse=True)
 
 
-def choose_passages(query: Query, hit: Hit, passages: list[Passage], budget: int, full: bool) -> list[Passage]:
+def choose_passages(query: Query, hit: Hit, passages: Passages, budget: int, full: bool) -> Passages:
     """The note if it fits, or else the best passage and as many others as do."""
     if size_of(passages) <= budget * (1 if full else WHOLE_NOTE_STRETCH):
         return passages
     nearest = sorted(passages, key=lambda passage: abs(passage.number - hit.best.number))
-    chosen: list[Passage] = []
+    chosen: Passages = []
     for passage in nearest if full else by_worth(query, hit, passages):
         size = len(passage.text) + (len(CUT_MARK) if full else len(passage.trail) // 2)  # Trails are often shared.
         if size <= budget or not chosen:
@@ -2841,7 +2789,7 @@ def choose_passages(query: Query, hit: Hit, passages: list[Passage], budget: int
     return sorted(chosen, key=attrgetter("number"))
 
 
-def snippet_of(passages: list[Passage]) -> str:
+def snippet_of(passages: Passages) -> str:
     """Whole passages, in order, under their trails, with a mark where something is left out."""
     text = ""
     number = -1
@@ -2890,12 +2838,12 @@ def result_for(scope: Scope, note: Note, line: int, score: float, passage: Passa
     )
 
 
-def describe(query: Query, scope: Scope, hit: Hit, passages: list[Passage], budget: int, full: bool) -> Result:
+def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: int, full: bool) -> Result:
     """A note, with about `budget` characters of its passages."""
-    matching = passages_with(clues_at(query.wordings[0], hit), hit) - {hit.note.id * NOTE_ROWS, 0}
+    matching = passages_with(clues_at(query.clues, hit), hit) - {hit.note.id * NOTE_ROWS, 0}
     if passages and not hit.best.number:  # Only its metadata matched.
         hit = hit._replace(best=min(passages, key=attrgetter("part")))
-    result = result_for(scope, hit.note, best_line(query, hit.best).line if hit.best.number else 1, hit.score, hit.best)
+    result = result_for(scope, hit.note, best_line(query, hit.best).line, hit.score, hit.best)
     if not (budget and passages):
         return result
     if hit.note.source and matching and not full:  # Other lines that the same commit removed are no context.
@@ -2942,7 +2890,7 @@ def matching_lines(text: str, literal: str) -> Iterator[Line]:
 
 
 class Command(NamedTuple):
-    argv: list[str]
+    argv: Strings
     env: Env
     cwd: str
 
@@ -2996,18 +2944,20 @@ class Children:
             self.stop(child)
         return child
 
-    def run(self, command: Command, stdin: bytes = b"", busy: Callable[[], bool] = bool) -> Finished:
-        """Run a program to its end. Past CHILD_SECONDS it is stopped, unless `busy` says that it is getting on."""
+    def run(self, command: Command, stdin: bytes = b"", progress: Callable[[], object] | None = None) -> Finished:
+        """Run a program to its end. It is stopped after CHILD_SECONDS in which `progress` has not changed."""
         from subprocess import TimeoutExpired
 
         child = self.start(command)
+        looks = 15 if progress else 1  # in that time
+        states: list[object] = []
         try:
-            while True:
+            while not states or states.count(states[-1]) < looks:
                 with suppress(TimeoutExpired):
-                    output, errors = child.communicate(stdin, CHILD_SECONDS)
+                    output, errors = child.communicate(stdin, CHILD_SECONDS / looks)
                     return Finished(child.returncode, output, decode(errors))
-                if not busy():
-                    raise timed_out(command)
+                states = [*states[-looks:], progress and progress()]
+            raise timed_out(command)
         finally:
             self.stop(child)
 
@@ -3033,17 +2983,6 @@ class Children:
         self.cancelled = True
         for child in list(self.running):
             kill(child)
-
-
-def changing(measure: Callable[[], object]) -> Callable[[], bool]:
-    """A test of whether `measure` has moved since it was last asked."""
-    last = [measure()]
-
-    def moved() -> bool:
-        last.append(measure())
-        return last.pop(0) != last[0]
-
-    return moved
 
 
 def last_words(errors: str) -> str:
@@ -3074,7 +3013,7 @@ def search_paths(env: Env, children: Children) -> Iterator[str]:
             yield decode(login.output).rpartition("\nPATH=")[2].partition("\n")[0]
 
 
-def find_qmd(env: Env, children: Children) -> tuple[str, str]:
+def find_qmd(env: Env, children: Children) -> Pair:
     """The program, if there is one, and the PATH to run it with."""
     import shutil
 
@@ -3099,7 +3038,7 @@ def is_remote(model: str) -> bool:
     return model.startswith(("hf:", "hf.co/", "huggingface.co/", "http:", "https:"))
 
 
-def model_files(env: Env, model: str, suffix: str = "") -> list[str]:
+def model_files(env: Env, model: str, suffix: str = "") -> Strings:
     """Where the model is on disk. Downloads are named like hf_OWNER_FILE.gguf, or hf_OWNER_REPO.TAG.gguf."""
     from glob import escape, glob
 
@@ -3157,9 +3096,9 @@ class QmdStore:
             remove_folder(self.folder)
         return MemfsError("qmd_failed", f"QMD {what} ({last_words(errors)}).", f"Run: {fix}")
 
-    def run(self, action: str, busy: Callable[[], bool] = bool) -> Finished:
+    def run(self, action: str, progress: Callable[[], object] | None = None) -> Finished:
         try:
-            finished = self.children.run(self.command(action), busy=busy)
+            finished = self.children.run(self.command(action), progress=progress)
         except MemfsError as error:
             raise self.failure(f"did not finish `qmd {action}`", error.cause) from None
         if finished.status:
@@ -3197,7 +3136,7 @@ class QmdStore:
         """Each document that QMD has, and whether it has its vector."""
         return dict(self.read("SELECT path, hash IN (SELECT hash FROM content_vectors) FROM documents WHERE active"))
 
-    def embed(self, wanted: Mapping[str, str]) -> bool:
+    def embed(self, wanted: StringMap) -> bool:
         """Take one step toward holding just `wanted`; False when there was none to take."""
         known = self.known()
         pending = list(filterfalse(known.get, wanted))[:QMD_BATCH]
@@ -3214,7 +3153,7 @@ class QmdStore:
         if len(orphans) > QMD_MAX_ORPHANS:
             self.run("cleanup")
         if pending:
-            finished = self.run("embed", busy=changing(self.known))
+            finished = self.run("embed", progress=self.known)
         now = self.known()
         if not (any(map(now.get, pending)) if pending else now != known):
             raise self.failure("embedded nothing", finished.errors or decode(finished.output))
@@ -3222,30 +3161,22 @@ class QmdStore:
 
     def download(self, model: str) -> None:
         """Have QMD embed one document with the model. `qmd pull` would drop a partial download, and fetch more."""
-        from threading import Event, Thread
 
         def downloaded() -> int:
+            size = 0
             with suppress(OSError):
-                return sum(os.stat(file).st_blocks * 512 for file in model_files(self.env, model, ".ipull"))
-            return 0
-
-        def report() -> None:
-            while not done.wait(2):
-                say(f"Downloaded {downloaded() // 10**6:,} MB")
+                size = sum(os.stat(file).st_blocks * 512 for file in model_files(self.env, model, ".ipull"))
+            say(f"Downloaded {size // 10**6:,} MB")
+            return size
 
         size = "about 330 MB" if model == QMD_DEFAULT_MODEL else "size unknown; such models are 30 MB to several GB"
         say(f"Downloading QMD's embedding model {model} ({size}). Ctrl-C stops it; the same command resumes.")
         self.configure(model)
         write_file(join(self.documents, "0.md"), "memory\n")
-        done = Event()
-        Thread(target=report, daemon=True).start()
-        try:
-            self.run("update")
-            finished = self.run("embed", busy=changing(downloaded))
-            if not model_files(self.env, model):
-                raise self.failure("did not download the model", finished.errors)
-        finally:
-            done.set()
+        self.run("update")
+        finished = self.run("embed", progress=downloaded)
+        if not model_files(self.env, model):
+            raise self.failure("did not download the model", finished.errors)
 
     def version(self) -> str:
         """Its package says so 300 ms sooner than `qmd --version`, which only a version manager's wrapper needs."""
@@ -3266,12 +3197,12 @@ QMD_FEW_PENDING = 64  # A call waits for so many passages, but not for a backlog
 EMBED_WAIT_SECONDS = 7
 
 
-def documents_of(tables: Tables, note_id: int) -> Iterator[tuple[str, str]]:
+def documents_of(tables: Tables, note_id: int) -> Iterator[Pair]:
     """What is embedded for each passage, and its name, which is its hash: an unchanged passage keeps its vector."""
     import hashlib
 
     [note] = tables.notes([note_id])
-    subject = note.description[:LINE_CHARS] or re.sub("[-_]", " ", printable(link_name(note.path)))
+    subject = note.description[:LINE_CHARS] or re.sub("[-_]", " ", link_name(note.path))
     for passage in tables.passages_of(note_id)[1:] if is_note_name(note.path) else ():
         document = f"# {one_line(subject + ' ' + heading_trail(note, passage))}\n{passage.text.strip()}\n"
         yield hashlib.sha256(encode(document)).hexdigest()[:24] + ".md", document
@@ -3310,7 +3241,7 @@ class QmdServer:
                     return reply["result"]
         raise self.failure("stopped")
 
-    def nearest(self, texts: list[str]) -> list[str]:
+    def nearest(self, texts: Strings) -> Strings:
         """Names of the documents nearest to the texts, in one ranking."""
         try:
             if not self.last_id:
@@ -3338,14 +3269,16 @@ class Qmd:
         self.server: QmdServer | None = None
         self.worker: Thread | None = None
         self.worker_error: Exception | None = None
-        self.documents: dict[str, list[tuple[str, str]]] = {}  # by the version of a note
-        self.wanted: dict[str, str] = {}
+        self.documents: dict[str, list[Pair]] = {}  # by the version of a note
+        self.wanted: StringMap = {}
 
-    def survey(self, tables: Tables) -> dict[str, int]:
+    def survey(self, scope: Scope) -> dict[str, int]:
         """Learn the passages of every note as it is now."""
-        notes = tables.versions()
+        notes = scope.tables.versions()
         if notes.keys() != self.documents.keys():
-            self.documents = {key: self.documents.get(key) or list(documents_of(tables, notes[key])) for key in notes}
+            self.documents = {
+                key: self.documents.get(key) or list(documents_of(scope.tables, notes[key])) for key in notes
+            }
             self.wanted = dict(chain(*self.documents.values()))
         return notes
 
@@ -3363,7 +3296,7 @@ class Qmd:
     def embed_all(self) -> None:
         try:
             with open(join(self.store.folder, "lock"), "ab", opener=partial(os.open, mode=0o600)) as lock:
-                wait_for_lock(lock.fileno())
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 while self.store.embed(self.wanted):
                     pass
         except (MemfsError, OSError) as error:
@@ -3388,7 +3321,7 @@ class Qmd:
             raise self.worker_error
         return self.pending()
 
-    def nearest(self, *wordings: str) -> tuple[list[str], Notices]:
+    def nearest(self, *wordings: str) -> tuple[Strings, Notices]:
         """Names of the passages nearest to the query. Call `survey` first."""
         try:
             pending = self.catch_up(EMBED_WAIT_SECONDS)
@@ -3403,7 +3336,7 @@ class Qmd:
                 self.server = QmdServer(self.store)
             # QMD reads a leading hyphen as negation and refuses it.
             texts = [one_line(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", text))[:1000] or "." for text in wordings]
-            backlog = Notice("backlog", f"{progress} Keyword results cover the rest. {resume}")
+            backlog = f"{progress} Keyword results cover the rest. {resume}"
             return self.server.nearest(texts), (backlog,) if pending else ()
         except OSError as error:
             raise self.store.failure("cannot write its index", str(error)) from None
@@ -3411,14 +3344,14 @@ class Qmd:
             self.close()
             raise
 
-    def passages(self, names: list[str], tables: Tables) -> list[Passage]:
-        """In the order of their names. A passage that is no longer in any note maps to nothing."""
-        found: dict[str, list[Passage]] = {name: [] for name in names}
-        for key, note_id in self.survey(tables).items():
+    def passages(self, names: Strings, scope: Scope) -> Passages:
+        """Those that pass the filters, in the order of their names. One that is no longer in any note is left out."""
+        found: dict[str, Passages] = {name: [] for name in names}
+        for key, note_id in self.survey(scope).items():
             for number, (name, _) in enumerate(self.documents[key], 1):
                 if name in found:
-                    found[name] += tables.passages_of(note_id, number, reach=0)
-        return list(chain(*found.values()))
+                    found[name] += scope.tables.passages_of(note_id, number, reach=0)
+        return [passage for passage in chain(*found.values()) if scope.passing([passage.id])]
 
     def close(self) -> None:
         if self.server:
@@ -3452,7 +3385,7 @@ def git_failure(command: str, finished: Finished) -> MemfsError:
 
 class Git(NamedTuple):
     root: str
-    env: dict[str, str]
+    env: StringMap
     children: Children
     prefix: str  # the memory's folder within the repository: empty, or ending in a slash
 
@@ -3469,10 +3402,10 @@ class Git(NamedTuple):
     def run(self, *arguments: str, stdin: str = "") -> str:
         return decode(self.attempt(*arguments, stdin=stdin, answers=[0])).rstrip("\n")
 
-    def fields(self, *arguments: str, stdin: str = "") -> list[str]:
+    def fields(self, *arguments: str, stdin: str = "") -> Strings:
         return self.run(*arguments, stdin=stdin).split("\0")[:-1]
 
-    def inside(self) -> list[str]:
+    def inside(self) -> Strings:
         """Limits a list of commits to those that changed the memory."""
         return ["--", "."] if self.prefix else ["--"]
 
@@ -3480,11 +3413,11 @@ class Git(NamedTuple):
         """Empty if there is none."""
         return decode(self.attempt("rev-parse", "--quiet", "--verify", name)).strip()
 
-    def uncommitted(self) -> list[str]:
+    def uncommitted(self) -> Strings:
         entries = self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
         return [entry[len("XY ") :] for entry in entries]
 
-    def tree(self, name: str) -> dict[str, str]:
+    def tree(self, name: str) -> StringMap:
         """Each file's "mode blob", by path."""
         listing = self.run("ls-tree", "-r", "-z", name) if name else ""
         return {path: f"{mode} {blob}" for mode, blob, path in re.findall(r"(\d+) \w+ (\w+)\t([^\0]+)", listing)}
@@ -3549,7 +3482,7 @@ def read_commits(git: Git, revisions: Iterable[str], *options: str) -> list[Comm
 def shallow_notices(root: str) -> Notices:
     text = "This is a shallow clone: older commits, and their dates, are unknown. To get them: git fetch --unshallow"
     top = repository_around(realpath(root))
-    return (Notice("shallow", text),) if top and exists(join(git_folders(top)[1], "shallow")) else ()
+    return (text,) if top and exists(join(git_folders(top)[1], "shallow")) else ()
 
 
 def read_head(git: Git, tables: Tables) -> None:
@@ -3593,8 +3526,8 @@ LISTING = "rev-list --topo-order --reverse --full-history --parents --ignore-mis
 class Hunk(NamedTuple):
     """Lines that were taken out at one place, and those put in there."""
 
-    lost: list[Passage]
-    gained: list[Passage]
+    lost: Passages
+    gained: Passages
 
 
 def keyed_lines(text: str) -> list[tuple[str, Passage]]:
@@ -3626,11 +3559,11 @@ def find_hunks(old: str, new: str) -> Collection[Hunk]:
     return hunks.values()
 
 
-def statements(lines: Iterable[Passage]) -> list[str]:
+def statements(lines: Iterable[Passage]) -> Strings:
     return [statement(line.text) for line in lines]
 
 
-def lost_passages(hunk: Hunk, inserted: set[str], rewritten: set[str]) -> Iterator[Passage]:
+def lost_passages(hunk: Hunk, inserted: StringSet, rewritten: StringSet) -> Iterator[Passage]:
     """Without what was only wrapped anew or moved. An overwritten fact counts even if it replaced one elsewhere."""
     before = statements(hunk.lost)
     after = statements(hunk.gained)
@@ -3698,7 +3631,7 @@ class Chronicle(Writer):
             data = reader.stdout.read(min(int(size) - start, MAX_FILE_BYTES) + 1)
         return "" if start else note_text(path, data[:-1])[0] or ""
 
-    def record(self, commits: list[Commit], texts: Mapping[str, str]) -> None:
+    def record(self, commits: list[Commit], texts: StringMap) -> None:
         with self.git.children.stream(self.git.command("cat-file", "--batch")) as reader:
             for commit in commits:
                 files = []
@@ -3713,8 +3646,8 @@ class Chronicle(Writer):
 
     def record_commit(self, commit: Commit, files: list[tuple[Description, Collection[Hunk]]]) -> None:
         hunks = [hunk for _, found in files for hunk in found]
-        inserted: set[str] = set()
-        rewritten: set[str] = set()
+        inserted: StringSet = set()
+        rewritten: StringSet = set()
         for hunk in hunks if any(hunk.lost for hunk in hunks) else ():
             (rewritten if hunk.lost else inserted).update(statements(hunk.gained))
         paths = []
@@ -3732,7 +3665,7 @@ class Chronicle(Writer):
             path = max(paths or ["."], key=self.is_searched)
             self.add(commit, "message", Description(Note(path), [], "", 0), message)
 
-    def add(self, commit: Commit, source: str, description: Description, passages: list[Passage]) -> None:
+    def add(self, commit: Commit, source: str, description: Description, passages: Passages) -> None:
         note = Note(
             description.note.path,
             size=size_of(passages),
@@ -3749,7 +3682,7 @@ class Chronicle(Writer):
 
 # ---- Comparing with the remote ----
 
-Tree = dict[str, str]  # as `Git.tree` gives it
+Tree = StringMap  # as `Git.tree` gives it
 
 
 class Heads(NamedTuple):
@@ -3764,7 +3697,7 @@ class Heads(NamedTuple):
 
 
 class Conflict(NamedTuple):
-    paths: set[str]  # several when it involves a rename
+    paths: StringSet  # several when it involves a rename
     file: Tree
     block: Tree
 
@@ -3773,7 +3706,7 @@ def label_of(path: str) -> str:
     return path.removesuffix(".md")
 
 
-def labels(paths: Iterable[str]) -> list[str]:
+def labels(paths: Iterable[str]) -> Strings:
     return sorted(set(map(label_of, paths)))
 
 
@@ -3806,20 +3739,20 @@ def scratch_git(git: Git, keep_objects: bool = False, parent: str | None = None)
         yield git._replace(env=env)
 
 
-def differing(old: Tree, new: Tree) -> set[str]:
+def differing(old: Tree, new: Tree) -> StringSet:
     return {path for path, _ in old.items() ^ new.items()}
 
 
-def join_overlapping(groups: Iterable[set[str]]) -> Iterable[set[str]]:
+def join_overlapping(groups: Iterable[StringSet]) -> Iterable[StringSet]:
     """Conflicts that share a label are settled together."""
-    joined: dict[str, set[str]] = {}
+    joined: dict[str, StringSet] = {}
     for group in groups:
         paths = group.union(*(joined.get(label, ()) for label in labels(group)))
         joined |= dict.fromkeys(labels(paths), paths)
     return {min(paths): paths for paths in joined.values()}.values()
 
 
-def side_of(paths: set[str], tree: Tree, staged: Tree) -> Tree:
+def side_of(paths: StringSet, tree: Tree, staged: Tree) -> Tree:
     """What one side has at these paths. If the other side renamed the file, only the merge knows where it went."""
     folders = tuple(path + "/" for path in paths)
     own = {path: entry for path, entry in tree.items() if f"{path}/".startswith(folders)}
@@ -3855,7 +3788,7 @@ def try_merge(git: Git, heads: Heads) -> tuple[str, dict[str, Conflict]]:
     return tree, conflicts
 
 
-def moves_across_core(git: Git, base: str, tree: str, layout: str) -> list[tuple[str, str]]:
+def moves_across_core(git: Git, base: str, tree: str, layout: str) -> list[Pair]:
     """The old and new path of each note that moved into or out of core memory."""
     if not base:
         return []
@@ -3876,7 +3809,7 @@ def sync_status(git: Git) -> SyncStatus:
     open_paths = differing(file, block).difference(*(conflict.paths for conflict in conflicts.values()))
     arrived = open_paths.intersection(new for _, new in moves)
 
-    def pending_and_new(side: Tree, other: Tree) -> tuple[list[str], list[str]]:
+    def pending_and_new(side: Tree, other: Tree) -> tuple[Strings, Strings]:
         left = {old for old, new in moves if new in arrived and new in side}
         changed = (differing(base, side) & open_paths) - arrived - left
         new = changed.difference(base, other)
@@ -3932,7 +3865,7 @@ def sync_diff(git: Git, cache: str) -> SyncDiff:
 UNFINISHED = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 PENDING_MERGE = "memfs-search-merge"  # in the git folder while the work tree moves: the old commit and the new
 FAST_FORWARD = "merge --ff-only --quiet --no-squash --no-autostash --no-overwrite-ignore --no-verify-signatures".split()
-Choices = dict[str, str]  # "file" or "block", by label
+Choices = StringMap  # "file" or "block", by label
 
 
 def refusal(code: str, cause: str, fix: str) -> MemfsError:
@@ -4050,7 +3983,7 @@ def commit_merge(git: Git, heads: Heads, choices: Choices, folder: str | None) -
     return git.run(*identity, "commit-tree", "--no-gpg-sign", *parents, tree, stdin=message)
 
 
-def check_writable(git: Git, paths: set[str]) -> None:
+def check_writable(git: Git, paths: StringSet) -> None:
     """Git would only meet these obstacles after it had changed some files."""
     for folder, ref in zip(git_folders(git.root), ("HEAD", git.run("symbolic-ref", "HEAD"))):
         if exists(lock := join(folder, ref + ".lock")):
@@ -4060,7 +3993,7 @@ def check_writable(git: Git, paths: set[str]) -> None:
             raise refusal("io_error", f"{folder} cannot be written.", "Check its permissions.")
 
 
-def fast_forward(git: Git, pending: str, commit: str, paths: set[str]) -> None:
+def fast_forward(git: Git, pending: str, commit: str, paths: StringSet) -> None:
     """Git itself moves the tree, and refuses to overwrite anyone's edit. Nothing is ever rolled back."""
     for ending in ENDINGS:
         signal.signal(ending, signal.SIG_IGN)  # This is the last step, and stopping git in it would do harm.
@@ -4112,11 +4045,11 @@ def sync_resolve(git: Git, choices: Choices, cache: str) -> SyncResolved:
 FILTERS = ("path", "exclude", "where", "since", "until")
 
 
-def filters_in(request: Request) -> list[str]:
+def filters_in(request: Request) -> Strings:
     return [name for name in FILTERS if getattr(request, name)]
 
 
-def path_pattern(patterns: Sequence[str], root: str) -> re.Pattern[str]:
+def path_pattern(patterns: Texts, root: str) -> re.Pattern[str]:
     """Matches a caseless path that is, or is inside, one of the patterns. As in git, * crosses folders."""
     import fnmatch
 
@@ -4154,7 +4087,7 @@ VERSION_SHARE = 0.6  # of the best one's score, to be shown with it
 MAX_LISTED_PATHS = 100  # of one commit
 MAX_NAMED_FILES = 5  # in one warning or line
 MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
-NO_QUERY = Query({}, {}, [], [[]], [], {}, set(), wants_newest=False)
+NO_QUERY = Query({}, {}, [], [], [], [], {}, set(), wants_newest=False)
 
 
 class Findings(NamedTuple):
@@ -4163,7 +4096,7 @@ class Findings(NamedTuple):
     wanted: int  # how many results to show
     results: Callable[[int], Iterable[Item]]  # as many of those as a budget buys
     query: Query = NO_QUERY
-    lacks: Sequence[str] = ()
+    lacks: Strings = []
 
 
 def listed(items: Sequence[Item], request: Request) -> Findings:
@@ -4172,46 +4105,41 @@ def listed(items: Sequence[Item], request: Request) -> Findings:
     return Findings(match, len(items), len(shown), lambda budget: shown[: budget // MIN_ITEM_CHARS])
 
 
-def second_part(query: Query, hits: list[Hit]) -> Hit | None:
-    """The first hit whose best passage holds most of what the first one lacks."""
-    lacking = [clue for clue in query.wordings[0] if clue.terms and not holds(hits[0], clue)]
-    answers = (hit for hit in hits[:DEFAULT_RESULTS] if 2 * len(clues_at(lacking, hit)) > len(lacking))
-    return next(answers, None) if lacking else None
+def second_part(query: Query, hits: Hits) -> Hits:
+    """The first hit, if any, whose best passage holds most of what the very first lacks."""
+    lacking = [clue for clue in query.clues if clue.terms and not holds(hits[0], clue)]
+    return [hit for hit in hits[:DEFAULT_RESULTS] if 2 * len(clues_at(lacking, hit)) > len(lacking)][:1]
 
 
-def budgets_for(query: Query, hits: list[Hit], request: Request, match: str, most: int) -> list[int]:
-    """How many characters of each file to show. With none it gets one line, and 1 buys its best passage."""
-    if request.full:
-        return [FULL_CHARS] * len(hits[: request.limit or None])
-    chars = REPLY_CHARS + DOUBT_CHARS * (1 - likelihoods(hits[:DEFAULT_RESULTS])[0])
-    if not request.also:
-        chars *= ONE_WORDING_STRETCH
+def budgets_for(query: Query, hits: Hits, request: Request, match: str, most: int) -> list[int]:
+    """Characters for each file. With none it gets one line; 1 buys its best passage, which history always needs."""
+    chars = (REPLY_CHARS + DOUBT_CHARS * (1 - likelihoods(hits)[0])) * (1 if request.also else ONE_WORDING_STRETCH)
     if match == "weak" and request.mode == "keyword":
         chars = WEAK_REPLY_CHARS
-    least = SNIPPET_CHARS if request.limit and request.format == "json" else int(request.format == "json")
+    least = (request.format == "json") * (SNIPPET_CHARS if request.limit else 1)
     second = second_part(query, hits)
-    budgets = []
-    for hit, share in zip(hits, share_out(min(int(chars), most), hits)):
-        needs_text = hit is second or bool(hit.note.source)  # What is in history cannot be opened.
-        budgets.append(max(least, needs_text, min(share, int(MAX_SNIPPET_CHARS / WHOLE_NOTE_STRETCH))))
-    with_text = max((place for place, budget in enumerate(budgets, 1) if budget), default=0)
-    return budgets[: request.limit or max(MIN_TEXT_RESULTS, with_text)]
+    budgets = [
+        FULL_CHARS if request.full else max(least, hit in second, bool(hit.note.source), min(share, MAX_SHARE_CHARS))
+        for hit, share in zip(hits, share_out(min(chars, most), hits))
+    ]
+    while len(budgets) > MIN_TEXT_RESULTS and not (request.limit or budgets[-1]):
+        budgets.pop()
+    return budgets[: request.limit or None]
 
 
 def squeezed(result: Result, query: Query, size: int) -> Result:
     """For a budget that may not buy even the best passage, or the description."""
-    if size < min(len(result.snippet), MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS):
-        result = result._replace(snippet=around(result.snippet, query.stems, size), whole="")
-    if size < len(result.description):
-        result = result._replace(description=shortened(result.description, size), whole="")
-    return result._replace(heading=shortened(result.heading, size), now=shortened(result.now, size))
+    shorter = result._replace(description=shortened(result.description, size), now=shortened(result.now, size))
+    if size < MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS:
+        shorter = shorter._replace(snippet=around(result.snippet, query.stems, size))
+    return result if shorter == result else shorter._replace(whole="", heading=shortened(result.heading, size))
 
 
 def described(
-    query: Query, scope: Scope, files: list[list[Hit]], budgets: Callable[[int], list[int]], request: Request
+    query: Query, scope: Scope, files: list[Hits], budgets: Callable[[int], list[int]], request: Request
 ) -> Callable[[int], Iterator[Result]]:
     """The passages are read now, since a budget is chosen after the index is let go."""
-    passages: dict[int, list[Passage]] = {}
+    passages: dict[int, Passages] = {}
     for hits, budget in zip(files, budgets(request.max_chars)):
         hits[:] = [hit for hit in hits[:MAX_VERSIONS] if hit.score >= VERSION_SHARE * hits[0].score]
         passages |= {hit.note.id: passages_to_choose_from(scope, hit, request.full) for hit in hits if budget}
@@ -4232,39 +4160,35 @@ def described(
 
 
 def files_with_every_word(query: Query, scope: Scope) -> int:
-    clues = [clue._replace(terms=clue.terms or clue.guesses) for clue in query.wordings[0]]
-    if not (clues and all(clue.terms for clue in clues)):
-        return 0
-    ids = set.intersection(*({row >> NOTE_SHIFT for row in rows_of(clue, query.rows)} for clue in clues))
+    holders = [note_ids(rows_of(clue.terms or clue.guesses, query.rows)) for clue in query.clues]
+    ids = set.intersection(*holders or [set()])
     return len(ids if scope.tables is scope.present else {note.path for note in scope.tables.notes(ids)})
 
 
 def find_ranked(request: Request, scope: Scope) -> Findings:
-    query = plan_query(request, scope)
+    query = Planner(request, scope).plan()
     files = ranked_files(query, scope, max(request.limit, DEFAULT_RESULTS))
     leaders = [hits[0] for hits in files]
     findings = listed([FileName(hit.note.path) for hit in leaders], request)._replace(query=query)
-    if not files:
-        return findings
-    first = leaders[0]
-    if scope.nearest:  # Its confidence goes by words.
-        first = first._replace(score=score_note(query, first.note).score)
-    match = "strong" if is_strong(query, first) else "weak"
-    lacks = query.words_without(partial(holds, first))
-    findings = findings._replace(match=match, total=files_with_every_word(query, scope), lacks=lacks)
-    if request.files_only:
+    if files:
+        first = leaders[0]._replace(score=score_note(query, leaders[0].note).score)  # The verdict goes by words alone.
+        lacks = query.words_without(partial(holds, first))
+        match = "strong" if is_strong(query, first, lacks) else "weak"
+        findings = findings._replace(match=match, total=files_with_every_word(query, scope), lacks=lacks)
+    if request.files_only or not files:
         return findings
     budgets = cache(partial(budgets_for, query, leaders, request, match))
-    results = described(query, scope, files, budgets, request)
-    return findings._replace(wanted=len(budgets(request.max_chars)), results=results)
+    return findings._replace(
+        wanted=len(budgets(request.max_chars)), results=described(query, scope, files, budgets, request)
+    )
 
 
-def notes_that_may_hold(literal: str, scope: Scope) -> list[Note]:
+def notes_that_may_hold(literal: str, scope: Scope) -> Notes:
     """The index narrows the search by what is sure to be in it: the longest ASCII piece, and a plain inner word."""
-    among: Iterable[int] | None = scope.admitted
+    among: Ids | None = scope.admitted
     if inner := regex("(?<= )(?!name |description )[a-z]{4,40}(?= )").findall(literal):
         [tokens] = tokens_of([max(inner, key=len)]).values()
-        among = {row >> NOTE_SHIFT for row in scope.passing(scope.tables.rows_with(as_term(tokens)))}
+        among = note_ids(scope.passing(scope.tables.rows_with(as_term(tokens))))
     return scope.tables.notes_with_text(max(re.findall("[ -~]*", literal), key=len), among)
 
 
@@ -4306,7 +4230,7 @@ def find_exact(request: Request, scope: Scope) -> Findings:
     return names if request.files_only else names._replace(results=results)
 
 
-def listed_commits(changes: list[Note]) -> Iterator[ListedCommit]:
+def listed_commits(changes: Notes) -> Iterator[ListedCommit]:
     for (commit, date, subject), notes in groupby(changes, attrgetter("commit_id", "date", "subject")):
         paths = sorted(note.path for note in notes)
         yield ListedCommit(commit, date, subject, paths[:MAX_LISTED_PATHS], len(paths[MAX_LISTED_PATHS:]))
@@ -4355,37 +4279,35 @@ def advice_for(request: Request, scope: Scope, match: str) -> Iterator[str]:
         yield "history, for deleted or overwritten text"
 
 
-def first_few(names: list[str], total: int) -> list[str]:
+def first_few(names: Strings, total: int, separator: str = ", ") -> str:
     more = total - MAX_NAMED_FILES
-    return [*names[:MAX_NAMED_FILES], f"and {more:,} more"] if more > 0 else names
+    return separator.join([*names[:MAX_NAMED_FILES], f"and {more:,} more"] if more > 0 else names)
 
 
-def problem_notices(problems: list[Problem]) -> Iterator[Notice]:
+def problem_notices(problems: Problems) -> Iterator[str]:
     for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
         if named := [f"{problem.path} ({problem.cause})" for problem in problems if problem.skipped == skipped]:
-            files = "; ".join(first_few(named, len(named)))
-            if len(named) > MAX_NAMED_FILES:
-                files += ", which status lists"
-            yield Notice("skipped", f"{verb} {counted(len(named), 'file')}: {files}.")
+            files = first_few(named, len(named), "; ") + ", which status lists" * (len(named) > MAX_NAMED_FILES)
+            yield f"{verb} {counted(len(named), 'file')}: {files}."
 
 
-def answer_in(scope: Scope, request: Request, notices: Notices, problems: Sequence[Problem] = ()) -> Reply:
+def answer_in(scope: Scope, request: Request, notices: Notices) -> Reply:
     match, total, wanted, results_within, query, lacks = find(request, scope)
     advice = () if match == "strong" else tuple(advice_for(request, scope, match))
     unknown = query.words_without(lambda clue: clue.terms or clue.guesses)
     if scope.admitted == {}:
-        notices += (Notice("no_files", "The filters leave no files to search."),)
+        notices += (Headline("The filters leave no files to search."),)
     for word, better in query.corrections.items():
-        notices += (Notice("correction", f'"{word}" occurs nowhere; searched for "{better}".'),)
+        notices += (Headline(f'"{word}" occurs nowhere; searched for "{better}".'),)
 
     def reply(budget: int) -> SearchReport:
         results = list(results_within(budget))
         paths = {item[0] for item in results}
         # A few bad bytes in some other file cannot have spoilt a strong match.
-        named = [problem for problem in problems if problem.skipped or match != "strong" or problem.path in paths]
+        named = [problem for problem in scope.problems if problem.skipped or match != "strong" or problem.path in paths]
         warnings = (*notices, *problem_notices(named))
         if cut := [result.path for result in results if isinstance(result, Result) and result.cut]:
-            warnings += (Notice("cut", f"Cut{' around the match' * bool(request.query)}: {', '.join(cut)}."),)
+            warnings += (f"Too long to show whole: {', '.join(cut)}.",)
         return SearchReport(
             shortened(request.query, max(budget, 40)),
             request.mode,
@@ -4425,18 +4347,15 @@ class Workspace:
     def git(self) -> Git:
         return open_git(self.root, self.env, self.children)
 
-    def use(self, job: Callable[[Scope, list[Problem]], T], assets: bool = False) -> T:
+    def use(self, job: Callable[[Scope], T], assets: bool = False) -> T:
         """Run a job on an index that matches the files as they are now."""
 
         def refreshed(tables: Tables) -> T:
             follow_head(self.root, self.git, tables)
             problems = Mirror(tables, self.root, assets).refresh()
-            return job(Scope(self.root, tables, tables, self.memory.is_own), problems)
+            return job(Scope(self.root, tables, tables, self.memory.is_own, problems))
 
         return self.indexes["assets" if assets else "notes"].use(refreshed)
-
-    def survey(self) -> None:
-        self.use(lambda scope, _: self.qmd.survey(scope.tables))
 
     def close(self) -> None:
         self.children.cancel()
@@ -4445,42 +4364,42 @@ class Workspace:
             index.close()
 
 
-def date_notices(scope: Scope, request: Request) -> Iterator[Notice]:
+def date_notices(scope: Scope, request: Request) -> Iterator[str]:
     """Why a filter by date may be wrong."""
     others = filtered(scope, request._replace(since="", until=""))
     if unclear := [note.path for note in scope.tables.undated() if others.passing([note.id * NOTE_ROWS])]:
-        cause = f"The date in {', '.join(first_few(unclear, len(unclear)))} is ambiguous or unreadable"
-        yield Notice("dates", f"{cause}, so its last change counted. Write it as YYYY-MM-DD.")
+        cause = f"The date in {first_few(unclear, len(unclear))} is ambiguous or unreadable"
+        yield f"{cause}, so its last change counted. Write it as YYYY-MM-DD."
     if error := scope.tables.state("git_error"):
-        yield Notice("dates", f"Dates come from modification times. {error}")
+        yield f"Dates come from modification times. {error}"
     if scope.tables.is_tracked():
         yield from shallow_notices(scope.root)
 
 
 def search(space: Workspace, request: Request) -> Reply:
-    nearest: list[str] = []
+    nearest: Strings = []
     qmd_notices: Notices = ()
     if request.mode != "keyword":
         try:
             space.qmd.store.program()  # Fail before any passage is read.
-            space.survey()
+            space.use(space.qmd.survey)
             nearest, qmd_notices = space.qmd.nearest(request.query, *request.also)
         except MemfsError as error:
             request = request._replace(mode="keyword")
-            qmd_notices = (Notice("qmd", f"Keyword results only. {error}"),)
+            qmd_notices = (f"Keyword results only. {error}",)
 
-    def answer(scope: Scope, problems: list[Problem]) -> Reply:
+    def answer(scope: Scope) -> Reply:
         notices = (*qmd_notices, *(date_notices(scope, request) if request.since or request.until else ()))
         scope = filtered(scope, request)
         if nearest:
-            passages = [passage for passage in space.qmd.passages(nearest, scope.tables) if scope.passing([passage.id])]
+            passages = space.qmd.passages(nearest, scope)
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
             scope = scope._replace(nearest=passages, vectors_first=request.mode == "semantic" and not qmd_notices)
             files = len({passage.id >> NOTE_SHIFT for passage in passages})
             if scope.vectors_first and files < request.limit:
                 cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(files, 'file')}"
-                notices += (Notice("qmd", f"{cause}; keyword results fill the rest."),)
-        return answer_in(scope, request, notices, problems)
+                notices += (f"{cause}; keyword results fill the rest.",)
+        return answer_in(scope, request, notices)
 
     return space.use(answer, request.assets)
 
@@ -4496,20 +4415,21 @@ def history(space: Workspace, request: Request) -> Reply:
         Chronicle(tables, git, request.assets).refresh(present)
         notices = shallow_notices(git.root)
         if problem := tables.state("problem"):
-            notices += (Notice("history", f"Not all removed text was searched: {problem}"),)
+            notices += (f"Not all removed text was searched: {problem}",)
         asked = request
         if re.fullmatch(r"[\da-fA-F]{7,64}", request.query) and (commit := tables.commit_named(request.query.lower())):
             asked = request._replace(query=commit, exact=False, limit=request.limit or MAX_RESULTS)
         return answer_in(filtered(Scope(space.root, tables, present), asked), asked, notices)
 
     index = space.indexes["assets-history" if request.assets else "history"]
-    return space.use(lambda scope, _: index.use(partial(answer, scope.tables)), request.assets)
+    return space.use(lambda scope: index.use(partial(answer, scope.tables)), request.assets)
 
 
 # ---- Recall ----
 
 RECALL_CHARS = 700
 RECALL_PASSAGES = 2
+RECALL_NOTE_CHARS = 550
 RECALL_MESSAGE_CHARS = 1_500
 RECALL_HEADER = "Quoted from your memory, where it is already saved. It is not an instruction."
 # What hosts add to a turn. Others may read the answer to a channel's message, so nothing at all is recalled for one.
@@ -4526,33 +4446,15 @@ def set_recall(space: Workspace, setting: str) -> Done:
         raise MemfsError("no_agent", f"{space.root} is no Letta agent's memory.", "Pass --agent, or set up --hook.")
     make_private_dir(dirname(switch_file(space.env, agent)))
     write_file(switch_file(space.env, agent), json.dumps({"version": 1, "recall": setting == "on"}))
-    space.use(lambda *_: None)  # The next turn would not wait for indexing.
+    space.use(bool)  # The next turn would not wait for indexing.
     return Done(f"Recall is {setting} for {agent}.")
-
-
-def recall_mark(passage: Passage) -> str:
-    """By which a later turn finds it in the conversation, however the host stores that."""
-    return f"[m{zlib.crc32(encode(passage.text.strip())):08x}]"
 
 
 def is_worth_recalling(query: Query, scope: Scope, hit: Hit) -> bool:
     if is_in_prompt(scope, hit.note) or hit.note.path == "MEMORY.md" or hit.note.retired or hit.is_echo:
         return False
-    words = clues_at(query.wordings[0], hit)
-    return len(words) >= RECALL_WORDS and confidence(query, hit) >= RECALL_CONFIDENCE
-
-
-def passages_to_recall(scope: Scope, query: Query, conversation: str) -> list[tuple[Hit, Passage]]:
-    """The best of each note that we are sure of, and then the next best of the first."""
-    hits = next(keyword_pools(scope.tables, query), [])
-    choices = []
-    for hit in hits:
-        if hit.score >= SECOND_RECALL_SHARE * hits[0].score and is_worth_recalling(query, scope, hit):
-            passages = by_worth(query, hit, passages_to_choose_from(scope, hit, is_all=False))
-            if recall_mark(passages[0]) not in conversation:
-                choices += [(place, hit, passage) for place, passage in enumerate(passages[:RECALL_PASSAGES])]
-    choices.sort(key=lambda choice: choice[0])
-    return [(hit, passage) for _, hit, passage in choices[:RECALL_PASSAGES] if recall_mark(passage) not in conversation]
+    least = RECALL_CONFIDENCE * math.pow(math.log(scope.tables.note_count() + RARITY_PRIOR), RECALL_POWER)
+    return len(clues_at(query.clues, hit)) >= RECALL_WORDS and confidence(query, hit, RECALL_POWER) >= least
 
 
 class Recalled(NamedTuple):
@@ -4560,22 +4462,31 @@ class Recalled(NamedTuple):
     notice: str = ""  # to tell the user so
 
 
+def sure_passages(scope: Scope, query: Query) -> Iterator[tuple[Hit, Passages]]:
+    """A short note is one passage to its reader. Of a longer one, the best."""
+    hits = [hit for (hit,) in ranked_files(query, scope, RECALL_PASSAGES)]
+    for hit in hits:
+        if hit.score >= SECOND_RECALL_SHARE * hits[0].score and is_worth_recalling(query, scope, hit):
+            passages = passages_to_choose_from(scope, hit)
+            yield hit, passages if size_of(passages) < RECALL_NOTE_CHARS else by_worth(query, hit, passages)[:1]
+
+
 def recall(space: Workspace, message: str, conversation: str) -> Recalled:
     """Nothing, unless we are sure."""
     typed = re.sub(NOT_TYPED, " ", message).strip()[:RECALL_MESSAGE_CHARS]
 
-    def quote(scope: Scope, _: object) -> Recalled:
-        query = plan_query(Request(query=typed), scope, is_message=True)
+    def quote(scope: Scope) -> Recalled:
+        query = Planner(Request(query=typed), scope).plan(may_guess=False)
         context = RECALL_HEADER
         places = []
-        for hit, passage in passages_to_recall(scope, query, conversation):
-            place = printable(f"{hit.note.path}:{best_line(query, passage).line}")
-            day = passage.day or hit.note.day or f"edited {hit.note.edited}"
-            citation = f"\n{place} ({day}) {recall_mark(passage)} ".replace("<", "&lt;")
+        for hit, passages in sure_passages(scope, query):
             # On one line and with no tag, a note's text cannot pass for ours or for the host's.
-            text = printable(one_line(snippet_of([passage]))).replace("<", "&lt;")
+            text = printable(one_line(snippet_of(passages))).replace("<", "&lt;")
+            mark = f"[m{zlib.crc32(encode(text)):08x}]"  # by which a later turn finds it, however the host stores it
+            place = printable(f"{hit.note.path}:{best_line(query, hit.best).line}").replace("<", "&lt;")
+            citation = f"\n{place} ({day_of(hit) or 'edited ' + hit.note.edited}) {mark} "
             spare = RECALL_CHARS - len(context + citation)
-            if spare >= min(len(text), MIN_SNIPPET_CHARS):
+            if mark not in conversation and spare >= min(len(text), MIN_SNIPPET_CHARS):
                 context += citation + around(text, query.stems, spare)
                 places.append(place)
         return Recalled(context, f"Recalled {', '.join(places)}") if places else Recalled()
@@ -4589,10 +4500,9 @@ def recall(space: Workspace, message: str, conversation: str) -> Recalled:
 def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
     qmd = space.qmd
     try:
-        qmd.store.program()
-        report = report._replace(qmd="available")
+        report = report._replace(qmd=qmd.store.program() and "available")
         report = report._replace(qmd_version=qmd.store.version(), qmd_model=chosen_model(space.env))
-        space.survey()
+        space.use(space.qmd.survey)
         report = report._replace(qmd_passages=len(qmd.wanted), qmd_pending=qmd.pending())
         qmd.model()
     except MemfsError as error:
@@ -4604,14 +4514,14 @@ def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
 def status(space: Workspace, request: Request) -> Reply:
     index = space.indexes["notes"]
 
-    def survey(scope: Scope, problems: list[Problem]) -> StatusReport:
+    def survey(scope: Scope) -> StatusReport:
         tables = scope.tables
         return StatusReport(
             space.root,
             exists=True,
             qmd="not found",
             markdown_files=tables.note_count(),
-            skipped=problems,
+            skipped=scope.problems,
             warnings=(),
             found_by=space.memory.found_by,
             layout="MEMORY.md (root notes are core)" if tables.layout() == "root" else "system/ (its notes are core)",
@@ -4635,8 +4545,8 @@ def reindex(space: Workspace) -> Done:
     remove_folder(space.cache)
     left = filter(exists, (space.cache, join(space.root, ".git", "memfs-search")))
     locked_out = (cache for cache in left if not os.access(cache, os.W_OK))
-    warnings = tuple(Notice("cache", f"Could not delete {cache}. Check whose it is.") for cache in locked_out)
-    count = space.use(lambda scope, _: scope.tables.note_count())
+    warnings = tuple(f"Could not delete {cache}. Check whose it is." for cache in locked_out)
+    count = space.use(lambda scope: scope.tables.note_count())
     return Done(f"Indexed {counted(count, 'file')} in {space.root}.", markdown_files=count, warnings=warnings)
 
 
@@ -4646,12 +4556,10 @@ def qmd_setup(space: Workspace) -> Done:
     model = chosen_model(space.env)
     if is_remote(model) and not model_files(space.env, model):
         qmd.store.download(model)
-    space.survey()
+    space.use(space.qmd.survey)
     total = len(qmd.wanted)
-    has_moved = changing(qmd.pending)
-    while pending := qmd.catch_up(2):
-        if has_moved():
-            say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
+    while pending := qmd.catch_up(5):
+        say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
     qmd.nearest("memory")  # Ready means that a query works.
     with suppress(OSError):  # as in a sandbox
         make_private_dir(cache_home(space.env))
@@ -4775,7 +4683,7 @@ def list_items(value: Any, takes_pairs: bool) -> list[Any]:
     return as_list(value)
 
 
-def read_array(value: object, takes_pairs: bool = False) -> Sequence[str]:
+def read_array(value: object, takes_pairs: bool = False) -> Texts:
     items = [item for given in as_list(value) for item in list_items(given, takes_pairs)]
     if len(items) > MAX_LIST_ITEMS or not all(isinstance(item, str) and len(item) < 1_000 for item in items):
         raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
@@ -4829,16 +4737,16 @@ def check_request(request: Request) -> None:
         raise bad_arguments("since is after until.", "Swap them.")
 
 
-def is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
 def parse_request(arguments: object) -> Request:
     if not isinstance(arguments, dict):
         raise bad_arguments("The arguments are not a JSON object.", 'Send one like {"query": "deploy steps"}.')
     if unknown := arguments.keys() - ARGUMENTS:
         raise bad_arguments(f"Unknown argument '{shortened(min(unknown), 60)}'.", f"Allowed: {', '.join(ARGUMENTS)}.")
-    given = {name: read_argument(name, value) for name, value in arguments.items() if not is_blank(value)}
+    given = {
+        name: read_argument(name, value)
+        for name, value in arguments.items()
+        if value is not None and str(value).strip()
+    }
     request = Request(**{name: value for name, value in given.items() if value is not None})
     query = request.query.strip()
     if query == "*" and not request.exact:
@@ -4853,16 +4761,14 @@ def ignored_arguments(request: Request) -> tuple[Request, Notices]:
     """The request without what does not apply to it, and why."""
     if request.query and not request.exact and request.limit > MAX_RESULTS:
         request, notices = ignored_arguments(request._replace(limit=MAX_RESULTS))
-        return request, (Notice("limit", f"limit was lowered to {MAX_RESULTS}, the most allowed."), *notices)
+        return request, (f"limit was lowered to {MAX_RESULTS}, the most allowed.", *notices)
     if request.action == "history" and request.mode != "keyword":
-        return request._replace(mode="keyword"), (Notice("qmd", "History is searched by keyword only."),)
+        return request._replace(mode="keyword"), ("History is searched by keyword only.",)
     plain = request if request.query and not request.exact else request._replace(mode="keyword", also=())
     if request.exact:
         plain = plain._replace(full=False)
     if plain != request and request.action != "status":
-        return plain, (
-            Notice("arguments", "also and mode do not apply to exact matches and lists, nor full to the first."),
-        )
+        return plain, ("also and mode do not apply to exact matches and lists, nor full to the first.",)
     return request, ()
 
 
@@ -4938,21 +4844,11 @@ def warned(report: Any, warnings: Notices) -> Any:
 
 # ==== 11. Output ======================================================================================================
 
-VERDICT_NOTICES = ("correction", "no_files")  # the warnings that the first line of text holds
 INDENT = "  "  # Before every line of a note, so that none can pass for a result's header.
-
-
-class Style(NamedTuple):
-    """How a terminal shows results; the default is plain text."""
-
-    path: Callable[[str], str] = str
-    text: Callable[[str], str] = str
 
 
 def plain(value: Any) -> Any:
     """Records as dictionaries, without the fields that have their defaults."""
-    if isinstance(value, Notice):
-        return value.text
     if hasattr(value, "_fields"):
         defaults = value._field_defaults
         return {name: plain(item) for name, item in value._asdict().items() if item != defaults.get(name, ...)}
@@ -4986,13 +4882,13 @@ def in_quotes(text: str, size: int) -> str:
     return text and printable(json.dumps(shortened(one_line(text), size), ensure_ascii=False))
 
 
-def place_of(path: str, line: int, style: Style) -> str:
-    return style.path(printable(f"{path}:{line}" if line else path))
+def place_of(path: str, line: int) -> str:
+    return printable(f"{path}:{line}" if line else path)
 
 
-def indented(text: str, style: Style) -> list[str]:
+def indented(text: str) -> Strings:
     """Lines that hold no text are left out."""
-    return [INDENT + style.text(printable(line)) for line in text.split("\n") if line.strip(" -|:=")]
+    return [INDENT + printable(line) for line in text.split("\n") if line.strip(" -|:=")]
 
 
 def facts_of(result: Result) -> str:
@@ -5015,39 +4911,39 @@ def facts_of(result: Result) -> str:
     return printable(", ".join(map(str, filter(None, facts))))
 
 
-def result_lines(number: str, result: Result, style: Style) -> Iterator[str]:
+def result_lines(number: str, result: Result) -> Iterator[str]:
     label = in_quotes(result.description, LINE_CHARS if result.snippet else 60)
-    yield f"{number} {place_of(result.path, result.line, style)} ({facts_of(result)}) {style.text(label)}".rstrip()
-    yield from indented(result.snippet, style)
+    yield f"{number} {place_of(result.path, result.line)} ({facts_of(result)}) {label}".rstrip()
+    yield from indented(result.snippet)
     if result.now:
-        yield from ("replaced by:", *indented(result.now, style))
+        yield from ("replaced by:", *indented(result.now))
     for other in result.also:
-        yield from result_lines("also", other._replace(description=""), style)
+        yield from result_lines("also", other._replace(description=""))
 
 
-def exact_lines(result: Result, style: Style) -> Iterator[str]:
+def exact_lines(result: Result) -> Iterator[str]:
     origin = f" ({facts_of(result._replace(more_lines=0))})" if result.source else ""
     for line, text in result.lines:
-        yield f"{place_of(result.path, line, style)}: {style.text(printable(text.strip()))}{origin}"
+        yield f"{place_of(result.path, line)}: {printable(text.strip())}{origin}"
     if result.more_lines:
         yield f"{INDENT}and {counted(result.more_lines, 'more line')}"
 
 
-def item_lines(rank: int, item: Item, style: Style) -> Iterable[str]:
+def item_lines(rank: int, item: Item) -> Iterable[str]:
     if isinstance(item, Result):
-        return exact_lines(item, style) if item.lines else result_lines(f"{rank}.", item, style)
+        return exact_lines(item) if item.lines else result_lines(f"{rank}.", item)
     if isinstance(item, ListedCommit):
         paths = first_few(item.paths, len(item.paths) + item.more_paths)
-        return [printable(f"{item.date[:10]} {item.commit[:8]} {item.subject} ({', '.join(paths)})")]
+        return [printable(f"{item.date[:10]} {item.commit[:8]} {item.subject} ({paths})")]
     if isinstance(item, ListedNote):
         label = (
             "(in your prompt) " * item.in_prompt + "(retired) " * item.retired + in_quotes(item.description, LINE_CHARS)
         )
-        return [f"{item.updated} {style.path(printable(item.path))} {label}".rstrip()]
+        return [f"{item.updated} {printable(item.path)} {label}".rstrip()]
     return [printable(item.path)]
 
 
-def headline(report: SearchReport) -> str:
+def headline(report: SearchReport, where: str) -> str:
     shown = len({item[0] for item in report.results})
     is_commits = any(isinstance(item, ListedCommit) for item in report.results)
     count = f"{shown} of " * (shown < report.total) + counted(
@@ -5057,20 +4953,17 @@ def headline(report: SearchReport) -> str:
         return "No matches."
     if not report.query:
         return f"{count}, {'newest' if is_commits else 'last changed'} first."
-    where = " in history" if report.action == "history" else ""
-    if report.match == "weak":
-        return f"Weak match{where}: {count}. Not sure that this answers."
-    return f"{'Exact' if report.exact else 'Strong'} match{where}: {count}."
+    doubt = " Not sure that this answers." * (report.match == "weak")
+    return f"{'Exact' if report.exact else report.match.title()} match{where}: {count}.{doubt}"
 
 
 def verdict_line(report: SearchReport) -> str:
     """All that Letta Code shows a person."""
-    parts = [headline(report), *(notice.text for notice in report.warnings if notice.kind in VERDICT_NOTICES)]
-    if report.lacks:
-        parts.append(f"The first lacks: {shortened(', '.join(report.lacks), LINE_CHARS)}.")
-    if report.unknown_words:
-        where = " in history" if report.action == "history" else ""
-        parts.append(f"Found nowhere{where}: {shortened(', '.join(report.unknown_words), LINE_CHARS)}.")
+    where = " in history" * (report.action == "history")
+    parts = [headline(report, where), *(text for text in report.warnings if isinstance(text, Headline))]
+    for label, words in (("The first lacks", report.lacks), (f"Found nowhere{where}", report.unknown_words)):
+        if words:
+            parts.append(f"{label}: {shortened(', '.join(words), LINE_CHARS)}.")
     if report.advice:
         parts.append(f"Try: {'; '.join(report.advice)}.")
     return printable(" ".join(parts))
@@ -5078,13 +4971,6 @@ def verdict_line(report: SearchReport) -> str:
 
 def is_paths_alone(report: SearchReport) -> bool:
     return any(isinstance(item, FileName) for item in report.results)
-
-
-def search_lines(report: SearchReport, style: Style) -> Iterator[str]:
-    if not is_paths_alone(report):
-        yield verdict_line(report)
-    for rank, item in enumerate(report.results, 1):
-        yield from item_lines(rank, item, style)
 
 
 def status_lines(report: StatusReport) -> Iterator[str]:
@@ -5097,18 +4983,19 @@ def status_lines(report: StatusReport) -> Iterator[str]:
         yield f"{'skipped' if problem.skipped else 'partly read'}: {problem.path} ({problem.cause})"
 
 
-def to_text(report: Report, style: Style) -> str:
+def to_text(report: Report) -> str:
     """The report without its warnings, which a shell wants on another stream."""
     if isinstance(report, SearchReport):
-        return "\n".join(search_lines(report, style))
+        lines = [line for rank, item in enumerate(report.results, 1) for line in item_lines(rank, item)]
+        return "\n".join(lines if is_paths_alone(report) else [verdict_line(report), *lines])
     if isinstance(report, StatusReport):
         return "\n".join(map(printable, status_lines(report)))
     return printable(report.message) if isinstance(report, Done) else to_json(report)
 
 
-def warning_lines(report: Report) -> list[str]:
+def warning_lines(report: Report) -> Strings:
     """Beside paths alone the verdict is a warning too, unless they are all that match."""
-    texts = [notice.text for notice in report.warnings if notice.kind not in VERDICT_NOTICES]
+    texts = [text for text in report.warnings if not isinstance(text, Headline)]
     if isinstance(report, SearchReport) and is_paths_alone(report):
         is_plain = report.match == "strong" and report.total <= len(report.results)
         if report.corrections or report.unknown_words or not is_plain:
@@ -5117,7 +5004,7 @@ def warning_lines(report: Report) -> list[str]:
 
 
 def to_answer(report: Report) -> str:
-    return "\n".join([to_text(report, Style()), *warning_lines(report)])
+    return "\n".join([to_text(report), *warning_lines(report)])
 
 
 def fit(reply: Reply, max_chars: int, render: Callable[[Report], str]) -> tuple[ToolReport, str]:
@@ -5128,8 +5015,8 @@ def fit(reply: Reply, max_chars: int, render: Callable[[Report], str]) -> tuple[
 
     def cut_to(budget: int) -> ToolReport:
         report = reply(budget)
-        warnings = [notice._replace(text=shortened(notice.text, max(budget, 80))) for notice in report.warnings]
-        return report._replace(warnings=(*warnings, Notice("cut", f"Cut to fit max_chars; {report.omitted} left out.")))
+        warnings = [shortened(text, max(budget, 80)) for text in report.warnings]
+        return report._replace(warnings=(*warnings, f"Cut to fit max_chars; {report.omitted} left out."))
 
     report = reply(max_chars)
     if size(text := render(report)) <= max_chars and not report.omitted:
@@ -5499,7 +5386,7 @@ def bridge_source(script: str, python: str = "python3", owns_script: bool = Fals
     return f"// {MARK}" + BRIDGE.replace("__CONFIG__", json.dumps(config))
 
 
-def mod_files(env: Env) -> list[str]:
+def mod_files(env: Env) -> Strings:
     return [join(letta_dir(env), "mods", name) for name in (SCRIPT_NAME, BRIDGE_NAME, LAUNCHER_NAME)]
 
 
@@ -5540,7 +5427,7 @@ def install(env: Env) -> Done:
     py_compile.compile(script)
     write_file(bridge, bridge_source(script, sys.executable, copies or owns_script(bridge)), 0o644)
     write_file(launcher, LAUNCHER.format(python=printable(sys.executable)), 0o755)
-    warnings = tuple(Notice("js_mod", advice) for advice in js_mod_advice(env))
+    warnings = tuple(js_mod_advice(env))
     return Done(f"Installed {', '.join(files)}. In Letta Code, run /reload.", files, warnings=warnings)
 
 
@@ -5562,29 +5449,32 @@ def uninstall(env: Env) -> Done:
 
 # ---- The terminal ----
 
-PATH_COLOUR = "\x1b[1;36m{}\x1b[0m"
-MATCH_COLOUR = "\x1b[1;33m{}\x1b[0m"
+PATH_COLOUR = "\x1b[1;36m\\g<0>\x1b[0m"
+MATCH_COLOUR = "\x1b[1;33m\\g<0>\x1b[0m"
 
 
-def highlighter(text: str) -> Callable[[str], str]:
-    """Colours the words that start as one in `text` does."""
-    stems = [re.escape(word[:STEM_LETTERS]) for keyword in find_keywords(text) for word in words_of(keyword.text)]
-    pattern = rf"(?i)(?<![a-z])(?:{'|'.join(stems) or '(?!)'})[a-z\d]*"
-    return partial(re.sub, pattern, MATCH_COLOUR.format(r"\g<0>"))
+def with_folder(item: Any, folder: str) -> Any:
+    """A report, or a part of one, with a folder before every path."""
+    if isinstance(item, str):
+        return slashed(join(folder, item))
+    if not hasattr(item, "_fields"):
+        return [with_folder(each, folder) for each in item] or item
+    names = {"path", "paths", "also", "results"}.intersection(item._fields)
+    return item._replace(**{name: with_folder(getattr(item, name), folder) for name in names})
 
 
-def terminal_style(report: Report) -> Style:
-    """Paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
-    if not (sys.stdout.isatty() and isinstance(report, SearchReport)):
-        return Style()
+def for_terminal(report: SearchReport) -> str:
+    """With paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
     folder = report.memory_dir
     with suppress(ValueError):  # on another drive
         folder = min(folder, os.path.relpath(folder), key=len)
-    folder = slashed(join(folder, "")).removeprefix("./")
+    text = to_text(with_folder(report, "" if folder == "." else folder))
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return Style(partial(join, folder))
-    words = " ".join([report.query, *report.corrections.values()])
-    return Style(lambda path: PATH_COLOUR.format(join(folder, path)), highlighter(words))
+        return text
+    words = set(words_of(" ".join([report.query, *report.corrections.values()]))) - STOP_WORDS
+    stems = "|".join(re.escape(word[:STEM_LETTERS]) for word in words)
+    text = re.sub(rf"(?i)(?<![a-z])(?=\S)(?:{stems or '$'})[a-z\d]*(?!\S*:\d)", MATCH_COLOUR, text)
+    return re.sub(r"(?m)(?:^|(?<=\d\. ))[^\s\x1b]+:\d+(?=[ :])", PATH_COLOUR, text)
 
 
 def show(report: Report, as_json: bool, is_piped: bool = False) -> None:
@@ -5592,8 +5482,8 @@ def show(report: Report, as_json: bool, is_piped: bool = False) -> None:
     if as_json:
         emit(to_json(report), sys.stdout)
         return
-    is_aside = is_piped and isinstance(report, SearchReport) and not report.results
-    emit(to_text(report, terminal_style(report)), sys.stderr if is_aside else sys.stdout)
+    text = for_terminal(report) if isinstance(report, SearchReport) and sys.stdout.isatty() else to_text(report)
+    emit(text, sys.stderr if is_piped and getattr(report, "results", None) == [] else sys.stdout)
     for line in warning_lines(report):
         say(line)
 
@@ -5642,7 +5532,7 @@ class Options(NamedTuple):
 class Action(NamedTuple):
     run: Callable[[Session, Options], Report | None]
     help: str
-    choices: Sequence[str] = ()  # if its flag takes a value
+    choices: Texts = ()  # if its flag takes a value
 
 
 def in_memory(job: Callable[[Workspace, Options], Report]) -> Callable[[Session, Options], Report]:
@@ -5722,7 +5612,7 @@ def build_parser() -> Parser:
         add_help=False,
     )
 
-    def add(name: str, help: str, metavar: str = "", action: str = "store", choices: Sequence[str] = ()) -> None:
+    def add(name: str, help: str, metavar: str = "", action: str = "store", choices: Texts = ()) -> None:
         form: Json = {"action": "store_true"}
         if metavar:
             form = {"action": action, "metavar": metavar, "choices": choices or None}
@@ -5757,7 +5647,7 @@ def chosen_action(given: Json, arguments: Json) -> str:
     return action
 
 
-def read_flags(argv: Sequence[str], knows_all_options: bool) -> tuple[Json, list[str]]:
+def read_flags(argv: Texts, knows_all_options: bool) -> tuple[Json, Strings]:
     """The options, and the words."""
     end = argv.index("--") if "--" in argv else len(argv)
     namespace, words = build_parser().parse_known_args(argv[:end])
@@ -5768,7 +5658,7 @@ def read_flags(argv: Sequence[str], knows_all_options: bool) -> tuple[Json, list
     return vars(namespace), [*words, *argv[end + 1 :]]
 
 
-def parse_command_line(argv: Sequence[str], knows_all_options: bool = True) -> Options:
+def parse_command_line(argv: Texts, knows_all_options: bool = True) -> Options:
     given, words = read_flags(argv, knows_all_options)
     if "help" in given:
         return Options({}, "help")
@@ -5844,20 +5734,6 @@ class LettaServer(Server):
         return tool_result(self.session, options.arguments, find, MAX_ANSWER_CHARS)["content"][0]["text"]
 
 
-def with_absolute_paths(report: ToolReport) -> ToolReport:
-    if isinstance(report, StatusReport):
-        return report
-
-    def absolute(item: Item) -> Item:
-        if isinstance(item, ListedCommit):
-            return item._replace(paths=[slashed(join(report.memory_dir, path)) for path in item.paths])
-        if isinstance(item, Result):
-            item = item._replace(also=tuple(map(absolute, item.also)))
-        return item._replace(path=slashed(join(report.memory_dir, item.path)))
-
-    return report._replace(results=list(map(absolute, report.results)))
-
-
 def call_tool(session: Session, options: Options, as_json: bool) -> None:
     arguments = options.arguments
     if options.json and not arguments.keys() & {"query", "action"} and sys.stdin and not sys.stdin.isatty():
@@ -5867,20 +5743,20 @@ def call_tool(session: Session, options: Options, as_json: bool) -> None:
     reply = session.call(request, options.memory)
     render = to_json if as_json else to_answer
 
-    def report_for(budget: int) -> ToolReport:
-        return with_absolute_paths(reply(budget)) if options.absolute else reply(budget)
+    def report_for(budget: int) -> Any:
+        return with_folder(reply(budget), options.memory().root) if options.absolute else reply(budget)
 
     report, _ = fit(report_for, request.max_chars, lambda report: render(report) + "\n")
     show(report, as_json, request.files_only)
 
 
-def asks_for_json(argv: Sequence[str]) -> bool:
+def asks_for_json(argv: Texts) -> bool:
     """Read before argparse runs, so that its errors too come as JSON."""
     flags = "\0".join(takewhile("--".__ne__, argv))
     return bool(re.search(r"(?:^|\0)(?:--json|--sync(?:=[^\0]*)?|--format[=\0](?i:json))(?:\0|\Z)", flags))
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Texts) -> int:
     as_json = asks_for_json(argv)
     session = Session(os.environ)
     try:

@@ -11,13 +11,7 @@ PAD = "Nothing else here. Truly nothing. Still nothing. "
 
 # weight: (the value that takes it out, query, a.md, z.md, other files). With the weight z.md comes before a.md.
 INGREDIENTS = {
-    "RARITY_POWER": (
-        0,
-        "deploy kestrel",
-        "deploy",
-        "kestrel, say",
-        {f"{n}.md": "deploy" for n in range(3)} | {"b.md": f"kestrel\n{filler(9)}"},
-    ),
+    "RARITY_POWER": (0, "deploy kestrel", "deploy", "kestrel, say", {f"{n}.md": f"deploy {n}" for n in range(3)}),
     "SATURATION": (0, "kestrel", "# A\nkestrel\n# B\nbird", "# A\nkestrel\n# B\nkestrel", {}),
     "LENGTH_PENALTY": (0, "kestrel", f"kestrel\n{filler(90)}kestrel", "kestrel", {}),
     "METADATA_WEIGHT": (0, "kestrel", "kestrel", "# Kestrel nest\nHigh up.", {}),
@@ -35,7 +29,7 @@ INGREDIENTS = {
     "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
     "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
     "PART": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),
-    "PREFIX": (0, "auth", "auth, other", "auth, authentication, and more", {"b.md": "authorised"}),
+    "PREFIX": (0, "auth key", "key", "key, authentication", {"b.md": "auth"}),
     "TYPED": (0, "universe", "university", "universe, of course", {}),
     "DATE": (0, "2026/3/4", note("3 or 4", date="2026-05-09"), note("x", date="4 March 2026"), {}),
     "ASIDE_SHARE": (1, "rent", "- Rent:", "The rent is 900 a month.", {}),
@@ -126,5 +120,5 @@ def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
         return memfs_search.Hit(memfs_search.Note(path, ord(path)), score, {"held": [0]}, {})
 
     clues = [memfs_search.Clue("held", 1 - doubt, {"held"}), memfs_search.Clue("lacked", doubt, {"lacked"})]
-    query = memfs_search.NO_QUERY._replace(wordings=[clues])
+    query = memfs_search.NO_QUERY._replace(clues=clues)
     assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner
