@@ -99,8 +99,8 @@ MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 CHILD_SECONDS = 45
 
-MIN_PASSAGE_CHARS = 180  # A shorter block is joined to the next.
-MAX_PASSAGE_CHARS = 350
+MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next.
+MAX_PASSAGE_CHARS = 380
 TEXT_DEPTH = 7  # deeper than any heading
 SNIPPET_CHARS = 600
 MAX_SHARE_CHARS = 1_600  # of one result
@@ -119,32 +119,32 @@ class MatchType(NamedTuple):
 
 
 WORD = MatchType(1.0)  # in any form with the same stem
-TYPED = MatchType(0.5)  # besides, as it was typed: universe, not only university
-PREFIX = MatchType(0.3)  # a longer word that starts with it
-IDENTIFIER = MatchType(0.8)  # exactly as typed
-SEQUENCE = MatchType(0.6)  # an identifier's parts in order, however they are joined
+TYPED = MatchType(0.15)  # besides, as it was typed: universe, not only university
+PREFIX = MatchType(0.15)  # a longer word that starts with it
+IDENTIFIER = MatchType(0.5)  # exactly as typed
+SEQUENCE = MatchType(0.3)  # an identifier's parts in order, however they are joined
 PART = MatchType(0.4, finds=False)  # one part of an identifier, or one character of a Chinese word
 DETAIL = MatchType(0.4, admits=False, finds=False)  # a part that says too little by itself
-PAIR = MatchType(0.7, admits=False, finds=False)  # two of the query's words side by side
+PAIR = MatchType(1.0, admits=False, finds=False)  # two of the query's words side by side
 JOINED = MatchType(2.0)  # or written as one
 NAME = MatchType(2.0, finds=False)  # for each word, where all the query is the name of a note
 DATE = MatchType(2.0)  # a day or a month, however it was typed
-RARE_FORM_BONUS = 4.0  # TYPED counts so much more where it is the only word, and one note has it
+RARE_FORM_BONUS = 10.0  # TYPED counts so much more where it is the only word, and one note has it
 ALSO_WEIGHT = 0.7  # a term that only another wording has
-REPEAT_WEIGHT = 0.3  # more for each further wording that has it
+REPEAT_WEIGHT = 0.6  # more for each further wording that has it
 RARITY_POWER = 0.5  # Under 1, so that one rare word does not outvote all the others.
 RARITY_PRIOR = 10  # notes imagined besides, since in a tiny memory every word would seem common
 
 # How a note earns its score.
 SATURATION = 1.2  # BM25's k1
-LENGTH_PENALTY = 0.6  # BM25's b
-USUAL_NOTE_CHARS = 1_000  # Fixed rather than averaged, so that one huge log does not make every other note short.
+LENGTH_PENALTY = 0.75  # BM25's b
+USUAL_NOTE_CHARS = 1_500  # Fixed rather than averaged, so that one huge log does not make every other note short.
 SHORT_NOTE_CHARS = 400  # Notes up to this size count as equally short, so that the newest wins a tie.
-METADATA_WEIGHT = 1.5  # a term in the path, title, description or tags
-PASSAGE_WEIGHT = 1.2  # the terms of its best passage, with those that it stands under
-RESTATED_SHARE = 0.3  # of a term that the metadata has earned already
+METADATA_WEIGHT = 1.8  # a term in the path, title, description or tags
+PASSAGE_WEIGHT = 1.5  # the terms of its best passage, with those that it stands under
+RESTATED_SHARE = 0.1  # of a term that the metadata has earned already
 ASIDE_SHARE = 0.25  # of a term in text that is no evidence
-RETIRED_SHARE = 0.45
+RETIRED_SHARE = 0.33
 ECHO_SHARE = 0.6  # for a line that several notes repeat
 CORE_BOOST = 1.05
 LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
@@ -152,14 +152,14 @@ LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its s
 # Confidence.
 STRONG_CONFIDENCE = 4.1
 PASSAGE_SHARE = 0.3  # of a word's credit is for being in the best passage, and the rest for being in the note
-RECALL_CONFIDENCE = 3.6  # Nobody asked, so silence is the better mistake.
-RECALL_POWER = 0.25  # A message says much besides its subject, and a large memory has more chance matches.
+RECALL_CONFIDENCE = 3.18  # Nobody asked, so silence is the better mistake.
+RECALL_POWER = 0.35  # of the share of a message that is held, since it says much besides its subject
+RECALL_SIZE_POWER = 0.25  # A large memory has more chance matches.
 RECALL_WORDS = 2  # of the message, that the passage must hold
-SECOND_RECALL_SHARE = 0.8  # of the best score
+SECOND_RECALL_SHARE = 0.7  # of the best score
 
 # What a passage is worth to a snippet.
 SPREAD_POWER = 0.6  # A word that is all over a note does not point at the answer in it.
-LENGTH_POWER = 0.5  # A long passage costs more to read.
 OPENING_BOOST = 1.5  # A note says what matters first.
 OPENING_WORTH = 0.2  # what that applies to in a passage that holds no term
 NEXT_SHARE = 0.5  # of its worth passes to the next passage,
@@ -171,9 +171,9 @@ REPLY_CHARS = 1_600  # on snippets, if there is one likely result
 DOUBT_CHARS = 600  # up to so many more, the less likely the first result is
 ONE_WORDING_STRETCH = 1.35  # One wording finds the answer's passage less surely than several.
 WEAK_REPLY_CHARS = 500
-MIN_SNIPPET_CHARS = 180  # With a smaller share, a result gets one line.
+MIN_SNIPPET_CHARS = 120  # With a smaller share, a result gets one line.
 LIKELIHOOD_POWER = 6  # A result is as likely as its score against the best, to this power,
-RANK_DECAY = 0.75  # times this for each result above it.
+RANK_DECAY = 0.6  # times this for each result above it.
 WHOLE_NOTE_STRETCH = 1.25  # A note may overdraw its share so much to be shown whole, which saves opening it.
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
@@ -1069,14 +1069,17 @@ def date_words(date: str) -> str:
 
 BULLET = r"(?:[-*+]|\d{1,3}[.)])[ ]"
 LABEL = r"(?:[\w-]+|[*A-Z][\w *-]{,30}):[*\s]"
-BLOCK = rf"""(?xm) (?P<indent>[ \t]{{,40}})
+BLOCK = rf"""(?xm) ( (?P<indent>[ \t]{{,40}})
     (?: (?P<fence>```+|~~~+) [^`\n]*$ (?s:.*?) (?: \n[ \t]*(?P=fence)[`~]*[ \t]*$ | (?=\n\Z) )
       | ^(?P<hashes>\#{{1,6}}) [ \t].*
       | (?P<bullet>{BULLET}|\|)? .*
         # A sentence that is wrapped goes on, unless the next line is blank or starts something.
         (?: (?<![.!?:|\n]) \n (?![ \t]*(?:$|{BULLET}|\#+[ ]|[|>]|<!|```|~~~|\W*\d+[-./]\d+[-./]|{LABEL})) .* ){{,50}}
-    ) \s*\n"""
-ENTRY_START = r"(?i)\W*(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?((?:[a-z]{3,9}\W{1,2})?\d.{5,24})"
+    ) \s*\n )"""
+PLAIN_PARAGRAPH = rf"(?s)(?!\s*(?:{BULLET}|#)).*[.`-]\s*"  # which introduces no list
+HEADING_DATE = r"(.{,100}(?:19|20)\d\d.{,20})"
+ENTRY_DATE = r"""(?xi) (?=.{,40}(?:19|20)\d\d) \W{,40}
+    (?: (?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+ )? ( (?:[a-z]{3,9}\W{1,2})? \d.{5,24} )"""
 ENCODED = r"(?:[A-Za-z0-9+/]{60,}\n?)+(?:[A-Za-z0-9+/]*=+)?"
 BASE64_AS_A = re.sub(b"[A-Za-z0-9+/]", b"a", bytes(range(256)))
 MAX_ENCODED_CHARS = 4_000  # Keys and certificates are text; images are not.
@@ -1117,33 +1120,29 @@ def heading_text(line: str) -> str:
 
 def entry_day(text: str, is_heading: bool) -> str:
     """The date that makes a block an entry of a log: anywhere in a heading, or else at the start."""
-    if is_heading:
-        return plain_date(find_dates(text[:TRAIL_LINE_CHARS]))
-    start = regex(ENTRY_START).match(text, 0, TRAIL_LINE_CHARS)
-    dates = find_dates(start[1]) if start else {}
-    return plain_date(dates) if start and start[1].lower().startswith(tuple(dates.values())) else ""
+    if not (start := regex(HEADING_DATE if is_heading else ENTRY_DATE).match(text)):
+        return ""
+    dates = find_dates(start[1])
+    return plain_date(dates) if is_heading or start[1].lower().startswith(tuple(dates.values())) else ""
 
 
-def cut_blocks(text: str, line: int = 1) -> Iterator[Passage]:
+def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> Iterator[Passage]:
     """Each heading, paragraph, list item, table row or code block, with the blank lines after it."""
+    last = Passage("", depth=sys.maxsize)
     above = [Passage("", depth=0)]  # what is still open, each with the trail that it gives to what stands under it
-    follows_row = False
     for found in regex(BLOCK).finditer(text.rstrip() + "\n"):
-        block = found[0]
-        indent, _, hashes, bullet = found.groups("")
-        is_item = follows_row if bullet == "|" else bool(bullet)  # A table's first row is its header.
-        follows_row = bullet == "|"
+        block, indent, _, hashes, bullet = found.groups("")
+        is_item = last.text.lstrip()[:1] == "|" if bullet == "|" else bool(bullet)  # A table's first row is its header.
         depth = len(hashes) or TEXT_DEPTH + 2 * len(indent) + is_item
+        if depth > last.depth and len(above) < MAX_TRAIL and not regex(PLAIN_PARAGRAPH).fullmatch(last.text):
+            label = shortened(last.text.partition("\n")[0], TRAIL_LINE_CHARS) + "\n"
+            above.append(last._replace(trail=last.trail + label * (last.line != title_line)))
         while above[-1].depth >= depth:
             above.pop()
-        trail = above[-1].trail
-        day = entry_day(block, bool(hashes)) or above[-1].day
-        yield Passage(block, line, trail, day, depth)
+        day = entry_day(block, bool(hashes)) if "20" in block or "19" in block else ""
+        last = Passage(block, line, above[-1].trail, day or above[-1].day, depth)
+        yield last
         line += block.count("\n")
-        may_introduce = hashes or bullet or not block.rstrip().endswith((".", "`", "-"))
-        if may_introduce and len(above) < MAX_TRAIL:
-            trail += shortened(block.partition("\n")[0], TRAIL_LINE_CHARS) + "\n"
-            above.append(Passage(block, line, trail, day, depth))
 
 
 def starts_passage(block: Passage, run: Passages, size: int) -> bool:
@@ -1160,14 +1159,16 @@ def starts_passage(block: Passage, run: Passages, size: int) -> bool:
 def split_run(run: Passages) -> Iterator[Passage]:
     """One passage or, past MAX_PASSAGE_CHARS, several that end with sentences."""
     text = "".join([block.text for block in run])
-    passage = run[0]._replace(day=run[-1].day)
+    _, line, trail, _, depth, *_ = run[0]
     start = 0
-    while len(text) - start > MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS:
-        cut = clean_cut(text, start, start + MAX_PASSAGE_CHARS)
-        yield passage._replace(text=text[start:cut])
-        passage = run[-1]._replace(line=passage.line + text.count("\n", start, cut), depth=TEXT_DEPTH, is_rest=True)
+    while start < len(text):
+        is_last = len(text) - start <= MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS
+        cut = len(text) if is_last else clean_cut(text, start, start + MAX_PASSAGE_CHARS)
+        yield Passage(text[start:cut], line, trail, run[-1].day, depth, is_rest=start > 0)
+        line += text.count("\n", start, cut)
+        trail = run[-1].trail
+        depth = TEXT_DEPTH
         start = cut
-    yield passage._replace(text=text[start:])
 
 
 def cut_passages(blocks: Iterable[Passage], least: int = 0) -> Iterator[Passage]:
@@ -1219,7 +1220,7 @@ class Description(NamedTuple):
 def describe_note(path: str, text: str) -> Description:
     fields, body_start = split_frontmatter(text * is_note_name(path))
     opening = text[body_start : body_start + LINE_CHARS]
-    title = "".join(regex(r"\A\s*(?:.*\n+)??(#{1,6}[ \t].*)").findall(opening))
+    title = "".join(regex(r"\A\s*(#{1,6}[ \t].*)").findall(opening))
     dates = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
     lines = field_lines(fields)
     note = Note(
@@ -1243,7 +1244,8 @@ def header_passages(note: Note, header: str) -> Iterator[Passage]:
 
     def unless_said(field: Match) -> str:
         is_new_name = caseless(field["name"] or "").strip("\"' ") not in caseless(f"{note.path} {note.title}")
-        is_long = field["description"] and len(note.description) > LINE_CHARS
+        # The key takes a dozen characters, and quotes or a fold mark a few more.
+        is_long = field["description"] and len(one_line(field[0])) > min(len(note.description) + 16, LINE_CHARS)
         return field[0] if is_new_name or is_long else "\n" * field[0].count("\n")
 
     said = r"(?mi)^(?:[-.]{3}(?=[ \t]*$)|name:(?P<name>.+)|(?P<description>description:).*(?:\n+[ \t].*)*)"
@@ -1255,16 +1257,18 @@ def header_passages(note: Note, header: str) -> Iterator[Passage]:
 def passages_in(text: str, description: Description) -> Passages:
     """The metadata comes first, and even an empty note has one passage more."""
     note, names, _, body_start = description
-    blocks = cut_blocks(without_images(text[body_start:]), 1 + text.count("\n", 0, body_start))
+    body = without_images(text[body_start:]).lstrip("\n")
+    line = 1 + text.count("\n") - body.count("\n")
+    # A title is among the names already, unless it is one of several headings at its level.
+    has_title = body.startswith("# ") and "\n# " not in regex("(?s)\n```.*?\n```").sub("", body)
+    blocks = cut_blocks(body, line, title_line=line * has_title)
     if not is_note_name(note.path):  # Nothing in a script is a heading.
         blocks = (Passage(block.text, block.line) for block in blocks)
-    body = list(cut_passages(blocks, len(text) // MAX_PASSAGES))
-    top = min(body[:2], key=attrgetter("depth"))
-    # A title is among the names already, unless it is one of several headings at its level.
-    if note.title and [passage.depth for passage in body].count(top.depth) == 1:
-        title = top.text.partition("\n")[0] + "\n"
-        body = [passage._replace(trail=passage.trail.removeprefix(title)) for passage in body]
-    return [metadata_passage(names), *header_passages(note, text[:body_start]), *body]
+    return [
+        metadata_passage(names),
+        *header_passages(note, text[:body_start]),
+        *cut_passages(blocks, len(text) // MAX_PASSAGES),
+    ]
 
 
 def at_their_lines(passages: Iterable[Passage]) -> str:
@@ -1282,15 +1286,17 @@ def at_their_lines(passages: Iterable[Passage]) -> str:
 LINK = r"(?:\[\[[^]\n]+\]\]|\[[^]\n]*\]\((?!\w+:)[^)\n]*\)|[\w./-]+\.md\b)"
 ASIDE = rf"""(?x)
     <!--(?s:.*?)--> | ~~[^~]+~~
+    # A search that was logged.
+  | "query":.*
   | \n (?P<start> [ \t>]*(?P<bullet>{BULLET})? ) (?:
         # A line that points at another note, with or without saying what is there.
-        (?:[\w *]{{1,30}}:[* ]+)? [*"`\[]* {LINK} [*"`\]]* (?:[ ]*[-–—:,|·].* | [ ]*(?=\n))
-      | \|.*\|[ ]* {LINK} [ |]*(?=\n)
-        # A field that holds only a placeholder, and a search that was logged.
-      | (?:[^:\n]{{1,40}}:[* ]*)? (?:\{{\{{.*\}}\}} | <[\w ]+> | TBD | TODO | _{{3,}} | \?+ | \.\.\.) [ ]*(?=\n)
-      | .*"query":.*
-        # A label or a question, with nothing after it but its like.
-      | (?: [^:\n]{{1,40}}: | [^.!\n]+\? ) [*" ]* (?=\s*\Z | \n(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][* ]*\n))
+        (?=.*\] | .*\.md) (?:
+            (?:[\w *]{{1,30}}:[* ]+)? [*"`\[]* {LINK} [*"`\]]* (?:[ ]*[-–—:,|·].* | [ ]*(?=\n))
+          | \|.*\|[ ]* {LINK} [ |]*(?=\n) )
+        # A line that ends like one of these: a placeholder; a label or a question with nothing after it but its like.
+      | (?=.*\n(?<=[:?}}>_DO*" ]\n)) (?:
+            (?:[^:\n]{{1,40}}:[* ]*)? (?:\{{\{{.*\}}\}} | <[\w ]+> | TBD | TODO | _{{3,}} | \?+) [ ]*(?=\n)
+          | (?: [^:\n]{{1,40}}: | [^.!\n]+\? ) [*" ]* (?=\s*\Z | \n(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][* ]*\n)) )
     )"""
 
 
@@ -1641,11 +1647,11 @@ SCHEMA = f"""
     -- When each version of a file was committed, and the versions that HEAD has. Git and the disk may compose a name's
     -- accents differently, so they are compared by `composed`.
     CREATE TABLE versions (composed, blob, time, PRIMARY KEY (composed, blob)) WITHOUT ROWID;
-    CREATE TABLE head (composed NAME PRIMARY KEY, blob) WITHOUT ROWID;
+    CREATE TABLE head (composed NAME BLOB PRIMARY KEY, blob) WITHOUT ROWID;
     CREATE TABLE folders (path PRIMARY KEY, signature, assets) WITHOUT ROWID;
     CREATE TABLE notes (
-        path NAME, id INTEGER PRIMARY KEY, {", ".join(Note._fields[2:-3])},
-        fields, modified, first_path NAME, folder, composed, link_name, core_layout, problem, stamp, blob_ids);
+        path NAME BLOB, id INTEGER PRIMARY KEY, {", ".join(Note._fields[2:-3])},
+        fields, modified, first_path NAME BLOB, folder, composed, link_name, core_layout, problem, stamp, blob_ids);
     CREATE INDEX notes_by_path ON notes (path);
     CREATE INDEX notes_by_folder ON notes (folder, path, stamp);
     CREATE INDEX notes_by_link_name ON notes (link_name);
@@ -1672,6 +1678,7 @@ SCHEMA = f"""
     PRAGMA user_version = {INDEX_VERSION}"""
 # Whether a day or a month overlaps the span that was asked for. A tilde sorts after the rest of any date.
 IN_SPAN = "({0} || '~' >= :since AND {0} <= :until || '~')"
+sqlite3.register_adapter(list, json.dumps)  # for json_each, so that a statement is compiled once for any list
 sqlite3.register_converter("NAME", decode)  # A file's name need not be UTF-8, so it is stored as bytes.
 
 
@@ -1695,10 +1702,6 @@ def link_name(path: str) -> str:
 
 def note_ids(rows: Ids) -> set[int]:
     return {row >> NOTE_SHIFT for row in rows}
-
-
-def sql_list(numbers: Ids) -> str:
-    return f"({','.join(map(str, numbers))})"
 
 
 class Tables:
@@ -1772,19 +1775,19 @@ class Tables:
 
     def notes(self, ids: Ids, limit: int = -1) -> Notes:
         """In the order that settles a tie, which depends only on the files."""
-        order = "core DESC, day DESC, (source != '') * id DESC, size, path"
-        return self.notes_where(f"id IN {sql_list(ids)} ORDER BY {order} LIMIT ?", limit)
+        sql = """id IN (SELECT value FROM json_each(?))
+            ORDER BY core DESC, day DESC, (source != '') * id DESC, size, path LIMIT ?"""
+        return self.notes_where(sql, list(ids), limit)
 
-    def notes_named(self, names: Collection[str]) -> Notes:
+    def notes_named(self, names: Strings) -> Notes:
         """A name that several notes have names none."""
-        return self.notes_where(
-            f"link_name IN ({','.join('?' * len(names))}) GROUP BY link_name HAVING count(*) = 1", *names
-        )
+        sql = "link_name IN (SELECT value FROM json_each(?)) GROUP BY link_name HAVING count(*) = 1"
+        return self.notes_where(sql, names)
 
     def last_changed(self) -> Notes:
         """Every note or, in history, every change that is committed. A commit that changed no file counts as one."""
-        order = "changed DESC, (source != '') * id DESC, path"
-        return self.notes_where(f"source IN ('', 'removed') OR path = CAST('.' AS BLOB) ORDER BY {order}")
+        return self.notes_where("""source IN ('', 'removed') OR path = CAST('.' AS BLOB)
+            ORDER BY changed DESC, (source != '') * id DESC, path""")
 
     def undated(self) -> Notes:
         """The notes whose `date` field could not be read."""
@@ -1794,12 +1797,13 @@ class Tables:
         return [Passage(*row) for row in self.run(f"SELECT * FROM passages WHERE {condition} ORDER BY number", *values)]
 
     def passages(self, ids: Ids) -> Passages:
-        return self.passages_where(f"id IN {sql_list(ids)}")
+        return self.passages_where("id IN (SELECT value FROM json_each(?))", list(ids))
 
     def passages_of(self, note_id: int, near: int = 0, reach: int = NOTE_ROWS, ids: Ids = ()) -> Passages:
         """Those within reach of a place in the note, and those with these ids."""
-        condition = f"id BETWEEN ?1 * ?2 AND (?1 + 1) * ?2 - 1 AND (abs(number - ?3) <= ?4 OR id IN {sql_list(ids)})"
-        return self.passages_where(condition, note_id, NOTE_ROWS, near, reach)
+        sql = """id BETWEEN ?1 * ?2 AND (?1 + 1) * ?2 - 1
+            AND (abs(number - ?3) <= ?4 OR +id IN (SELECT value FROM json_each(?5)))"""
+        return self.passages_where(sql, note_id, NOTE_ROWS, near, reach, list(ids))
 
     def text_of(self, note_id: int, limit: int = MAX_FILE_BYTES) -> Any:
         return self.value("SELECT substr(text, 1, ?) FROM texts WHERE id = ?", limit, note_id)
@@ -1807,18 +1811,20 @@ class Tables:
     def notes_with_text(self, piece: str, among: Ids | None) -> Notes:
         """Those that may hold an ASCII piece. LIKE knows only ASCII's cases, so what others fold to is left open."""
         pattern = re.sub("[ik;`%!]", "_", piece)
-        narrowed = "" if among is None else f"id IN {sql_list(among)} AND"
-        ids = f"SELECT id FROM texts WHERE {narrowed} text LIKE '%' || ? || '%'"
-        return self.notes_where(f"id IN ({ids}) ORDER BY path, source = 'message', id DESC", pattern)
+        narrowed = "?2 AND" if among is None else "id IN (SELECT value FROM json_each(?2)) AND"
+        sql = f"""id IN (SELECT id FROM texts WHERE {narrowed} text LIKE ?1)
+            ORDER BY path, source = 'message', id DESC"""
+        return self.notes_where(sql, f"%{pattern}%", among is None or list(among))
 
     def passing(self, request: Request, logs: Ids) -> list[Any]:
         """The id and paths of the notes with the fields and dates asked for. A list goes by the last edit too."""
-        fields = {f"field{place}": field_line(*pair.split("=", 1)) for place, pair in enumerate(request.where)}
-        tests = "".join(f" AND instr(fields, :{name})" for name in fields)
-        dated = IN_SPAN.format("coalesce(nullif(day, ''), edited)")
-        sql = f"""SELECT id, path, first_path FROM searched WHERE (:since || :until = '' OR id IN {sql_list(logs)}
-            OR {dated} OR :query = '' AND {IN_SPAN.format("edited")}) {tests}"""
-        return self.run(sql, **request._asdict(), **fields)
+        sql = f"""SELECT id, path, first_path FROM searched
+            WHERE NOT EXISTS (SELECT 1 FROM json_each(:fields) WHERE NOT instr(fields, value))
+            AND (:since || :until = '' OR id IN (SELECT value FROM json_each(:logs))
+                OR {IN_SPAN.format("coalesce(nullif(day, ''), edited)")}
+                OR :query = '' AND {IN_SPAN.format("edited")})"""
+        fields = [field_line(*pair.split("=", 1)) for pair in request.where]
+        return self.run(sql, **request._asdict(), fields=fields, logs=list(logs))
 
     def log_passages(self, request: Request) -> list[Any]:
         """The id of every passage in a log, and whether it is dated as asked."""
@@ -1893,7 +1899,9 @@ class Writer:
             unclaimed[content(passage)].append(passage.id)
         kept = [same.pop() if (same := unclaimed.get(content(passage))) else 0 for passage in new]
         free = filterfalse(set(kept).__contains__, count_from(note_id * NOTE_ROWS, 2))
-        placed = [passage._replace(number=place, id=kept[place] or next(free)) for place, passage in enumerate(new)]
+        placed = [
+            Passage(*passage[:-2], number=place, id=kept[place] or next(free)) for place, passage in enumerate(new)
+        ]
         gone = set(chain(*unclaimed.values()))
         self.removed += [passage for passage in old if passage.id in gone]
         self.added += [passage for passage, old_id in zip(placed, kept) if not old_id]
@@ -1968,7 +1976,8 @@ class Mirror(Writer):
             if signature != signatures.pop(folder, None):
                 settled = signature if self.update_folder(folder, stamps) else None
                 assets = sum(not is_note_name(decode(name)) for name in stamps)
-                sql = "REPLACE INTO folders SELECT ?1, ?2, ?3 EXCEPT SELECT * FROM folders WHERE path = ?1"
+                sql = """UPDATE folders SET signature = ?2, assets = ?3
+                    WHERE path = ?1 AND (signature, assets) IS NOT (?2, ?3)"""
                 self.run(sql, folder, settled, assets)
         for folder in signatures:
             self.update_folder(folder, {})
@@ -2064,7 +2073,7 @@ class Index:
     def open(self, uri: str) -> Tables:
         self.close()
         self.tables = Tables(uri)
-        self.tables.run_all("PRAGMA synchronous=NORMAL; PRAGMA temp_store=MEMORY")
+        self.tables.run_all("PRAGMA synchronous=NORMAL; PRAGMA temp_store=MEMORY; PRAGMA page_size=8192")
         return self.tables
 
     def open_file(self) -> Tables:
@@ -2369,10 +2378,10 @@ class Planner(Lexicon):
             list
         )  # by word: the terms for a date or a compound that it is part of
 
-    def plan(self, may_guess: bool = True) -> Query:
-        """Only the query's own words are ever replaced, and not those of a pasted paragraph."""
+    def plan(self, is_chat: bool = False) -> Query:
+        """Only the query's own words are ever replaced, and not those of a message or a pasted paragraph."""
         text = self.request.query
-        clues = self.read(text, may_guess and len(text.split()) <= PASTED_QUERY_WORDS)
+        clues = self.read(text, not is_chat and len(text.split()) <= PASTED_QUERY_WORDS)
         quoted = [self.typed(*words) for quote in regex(QUOTED_PHRASE).findall(text) if (words := words_of(quote))]
         for term in quoted:
             self.add(term, WORD)
@@ -2422,9 +2431,9 @@ class Planner(Lexicon):
         rest = regex(NEWEST).sub("", text)
         ignored = STOP_WORDS.union(ASKING_WORDS, self.foreign)
         if ignored.issuperset(words_of(rest)) and not clues:  # Such words count if they are all there is.
-            keywords = find_keywords(text, ())
-        else:
-            keywords = find_keywords(rest, ignored)
+            ignored = frozenset()
+            rest = text
+        keywords = find_keywords(rest, ignored)
         for word in set(words).difference(words_of(rest), ignored):
             self.add(self.stemmed(word), DETAIL)
         for pair in zip(words, words[1:]):
@@ -2762,13 +2771,13 @@ def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
     values: Worths = defaultdict(float)
     opening = 1 + sum(passage.part == "frontmatter" for passage in passages)
     for passage in passages:
-        worth = worths[passage.id] / (1 + len(passage.text) / MIN_PASSAGE_CHARS) ** LENGTH_POWER
+        worth = worths[passage.id]
         if passage.number >= opening and not passage.day:
             worth += (worth + OPENING_WORTH) * OPENING_BOOST / (1 + passage.number - opening)
         values[passage.number - 1] += worth * PREVIOUS_SHARE * (passage.number > opening)
         values[passage.number] += worth
         values[passage.number + 1] += worth * NEXT_SHARE
-    least = LEAST_WORTH * values[hit.best.number]
+    least = LEAST_WORTH * worths[hit.best.id]
     wanted = [passage for passage in passages if values[passage.number] >= least]
     return sorted(wanted, key=lambda passage: (passage == hit.best, values[passage.number], passage.day), reverse=True)
 
@@ -4184,11 +4193,10 @@ def find_ranked(request: Request, scope: Scope) -> Findings:
 
 
 def notes_that_may_hold(literal: str, scope: Scope) -> Notes:
-    """The index narrows the search by what is sure to be in it: the longest ASCII piece, and a plain inner word."""
+    """The index narrows the search by what is sure to be in it: the longest ASCII piece, and a plain inner chunk."""
     among: Ids | None = scope.admitted
-    if inner := regex("(?<= )(?!name |description )[a-z]{4,40}(?= )").findall(literal):
-        [tokens] = tokens_of([max(inner, key=len)]).values()
-        among = note_ids(scope.passing(scope.tables.rows_with(as_term(tokens))))
+    if inner := words_of(max(regex(r"(?a)(?<= )[\w.,()/-]{1,40}(?= )").findall(literal), key=len, default="")):
+        among = note_ids(scope.passing(scope.tables.rows_with(Lexicon(scope.tables, inner).typed(*inner))))
     return scope.tables.notes_with_text(max(re.findall("[ -~]*", literal), key=len), among)
 
 
@@ -4453,7 +4461,7 @@ def set_recall(space: Workspace, setting: str) -> Done:
 def is_worth_recalling(query: Query, scope: Scope, hit: Hit) -> bool:
     if is_in_prompt(scope, hit.note) or hit.note.path == "MEMORY.md" or hit.note.retired or hit.is_echo:
         return False
-    least = RECALL_CONFIDENCE * math.pow(math.log(scope.tables.note_count() + RARITY_PRIOR), RECALL_POWER)
+    least = RECALL_CONFIDENCE * math.pow(math.log(scope.tables.note_count() + RARITY_PRIOR), RECALL_SIZE_POWER)
     return len(clues_at(query.clues, hit)) >= RECALL_WORDS and confidence(query, hit, RECALL_POWER) >= least
 
 
@@ -4476,7 +4484,7 @@ def recall(space: Workspace, message: str, conversation: str) -> Recalled:
     typed = re.sub(NOT_TYPED, " ", message).strip()[:RECALL_MESSAGE_CHARS]
 
     def quote(scope: Scope) -> Recalled:
-        query = Planner(Request(query=typed), scope).plan(may_guess=False)
+        query = Planner(Request(query=typed), scope).plan(is_chat=True)
         context = RECALL_HEADER
         places = []
         for hit, passages in sure_passages(scope, query):

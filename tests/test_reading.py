@@ -13,7 +13,7 @@ PLACES = [f"Site{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]
 
 def best(searcher, query):
     """With so small a budget that only the right passage fits."""
-    return searcher.search(query, max_chars=900)["results"][0]
+    return searcher.search(query, max_chars=1100)["results"][0]
 
 
 @pytest.mark.parametrize("lines", [3, 600])
