@@ -47,7 +47,7 @@ import zlib
 from bisect import bisect_left
 from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from errno import EINVAL, EPIPE
 from functools import cache, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, groupby, islice, repeat, takewhile
@@ -70,7 +70,7 @@ else:
     class RecordType(type):
         """Makes records as typing.NamedTuple does, but unchecked: that saves a sixth of the launcher's time."""
 
-        def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+        def __new__(cls, name: str, bases: object, members: Json) -> type:
             fields = members["__annotations__"]
             defaults = [members.pop(field) for field in fields if field in members]  # mypy has checked their order.
             return type(name, (namedtuple(name, fields, defaults=defaults),), members | {"__slots__": ()})
@@ -99,8 +99,10 @@ MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 CHILD_SECONDS = 45
 
-MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next.
-MAX_PASSAGE_CHARS = 380
+MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next,
+SCRAP_CHARS = 80  # and one as short as this even to a long one.
+MAX_PASSAGE_CHARS = 600
+CUT_PASSAGE_CHARS = 380  # A longer block is cut into pieces of about this size.
 TEXT_DEPTH = 7  # deeper than any heading
 SNIPPET_CHARS = 600
 MAX_SHARE_CHARS = 1_600  # of one result
@@ -144,17 +146,17 @@ METADATA_WEIGHT = 1.8  # a term in the path, title, description or tags
 PASSAGE_WEIGHT = 1.5  # the terms of its best passage, with those that it stands under
 RESTATED_SHARE = 0.1  # of a term that the metadata has earned already
 ASIDE_SHARE = 0.25  # of a term in text that is no evidence
-RETIRED_SHARE = 0.33
+RETIRED_SHARE = 0.25
 ECHO_SHARE = 0.6  # for a line that several notes repeat
 CORE_BOOST = 1.05
 LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
 
 # Confidence.
-STRONG_CONFIDENCE = 4.1
+STRONG_CONFIDENCE = 1.95
+UNKNOWN_WEIGHT = 1.7  # A word that no note holds says more than any that one does.
 PASSAGE_SHARE = 0.3  # of a word's credit is for being in the best passage, and the rest for being in the note
 RECALL_CONFIDENCE = 3.18  # Nobody asked, so silence is the better mistake.
 RECALL_POWER = 0.35  # of the share of a message that is held, since it says much besides its subject
-RECALL_SIZE_POWER = 0.25  # A large memory has more chance matches.
 RECALL_WORDS = 2  # of the message, that the passage must hold
 SECOND_RECALL_SHARE = 0.7  # of the best score
 
@@ -188,6 +190,8 @@ Strings = list[str]
 Texts = Sequence[str]
 StringSet = set[str]
 StringMap = dict[str, str]
+Stream = Iterable[str]
+Records = list[Any]  # as SQLite or JSON gives them
 Pair = tuple[str, str]
 Ids = Iterable[int]
 Worths = dict[int, float]  # by id
@@ -438,8 +442,6 @@ class Done(NamedTuple):
     message: str
     files: Strings | None = None
     markdown_files: int | None = None
-    passages: int | None = None
-    model: str = ""
     version: str = ""
     warnings: Notices = ()
 
@@ -540,19 +542,16 @@ if sys.platform == "win32":
             raise ctypes.WinError(ctypes.get_last_error())
         return msvcrt.open_osfhandle(handle, os.O_RDONLY)
 
-    def fstat(descriptor: int) -> Any:
-        """Python gives the time of creation as st_ctime here, so ask for that of the last change."""
-        times = (ctypes.c_int64 * 5)()  # in tenths of a microsecond since 1601
-        KERNEL.GetFileInformationByHandleEx(msvcrt.get_osfhandle(descriptor), 0, times, 40)
-        mode, inode, *_, size = os.fstat(descriptor)[:7]
-        modified, changed = (time * 100 - 11_644_473_600 * 10**9 for time in times[2:4])
-        return SimpleNamespace(st_mode=mode, st_size=size, st_mtime_ns=modified, st_ctime_ns=changed, st_ino=inode)
-
     def lstat(path: bytes) -> Any:
+        """Python gives the time of creation as st_ctime here, so ask for that of the last change."""
         if not S_ISREG((info := os.lstat(path)).st_mode):
             return info
+        times = (ctypes.c_int64 * 5)()  # in tenths of a microsecond since 1601
         with open(open_shared(path, 0, access=0), "rb", buffering=0) as file:
-            return fstat(file.fileno())
+            KERNEL.GetFileInformationByHandleEx(msvcrt.get_osfhandle(file.fileno()), 0, times, 40)
+            mode, inode, *_, size = os.fstat(file.fileno())[:7]
+        modified, changed = (time * 100 - 11_644_473_600 * 10**9 for time in times[2:4])
+        return SimpleNamespace(st_mode=mode, st_size=size, st_mtime_ns=modified, st_ctime_ns=changed, st_ino=inode)
 
     def kill(child: Child) -> None:
         child.kill()
@@ -1153,7 +1152,9 @@ def starts_passage(block: Passage, run: Passages, size: int) -> bool:
     if block.is_heading() or block.day != last.day or not block.trail.startswith(run[0].trail):
         return True
     introduces = last.depth < block.depth or last.text.rstrip().endswith((":", "?"))
-    return size > (MAX_PASSAGE_CHARS if introduces else MIN_PASSAGE_CHARS)
+    if size + len(block.text) > MAX_PASSAGE_CHARS and not introduces:
+        return size > SCRAP_CHARS
+    return size > (CUT_PASSAGE_CHARS if introduces else MIN_PASSAGE_CHARS)
 
 
 def split_run(run: Passages) -> Iterator[Passage]:
@@ -1162,8 +1163,8 @@ def split_run(run: Passages) -> Iterator[Passage]:
     _, line, trail, _, depth, *_ = run[0]
     start = 0
     while start < len(text):
-        is_last = len(text) - start <= MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS
-        cut = len(text) if is_last else clean_cut(text, start, start + MAX_PASSAGE_CHARS)
+        is_last = len(text) - start <= MAX_PASSAGE_CHARS
+        cut = len(text) if is_last else clean_cut(text, start, start + CUT_PASSAGE_CHARS)
         yield Passage(text[start:cut], line, trail, run[-1].day, depth, is_rest=start > 0)
         line += text.count("\n", start, cut)
         trail = run[-1].trail
@@ -1205,7 +1206,7 @@ def field_lines(fields: Fields) -> str:
     return "".join(field_line(key, value) for key, values in own.items() for value in values)
 
 
-def metadata_passage(names: Iterable[str]) -> Passage:
+def metadata_passage(names: Stream) -> Passage:
     text = f" {NAME_EDGE} ".join(["", *map(printable, names), ""])
     return Passage(text, part="metadata")
 
@@ -1494,7 +1495,7 @@ def stemmer() -> sqlite3.Connection:
     return db
 
 
-def tokens_of(words: Iterable[str]) -> StringMap:
+def tokens_of(words: Stream) -> StringMap:
     tokens = {word: word + " " for word in words}
     english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
     regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
@@ -1526,7 +1527,7 @@ class Analyser:
             tokens = "".join(map(token, words))
             self.chunks[chunk] = f"{tokens}{EXTRAS}^ {''.join(map(token, extras))}{EXTRAS}" if extras else tokens
 
-    def analyse(self, texts: Iterable[str]) -> Iterator[str]:
+    def analyse(self, texts: Stream) -> Stream:
         texts_in_chunks = [text.split() for text in texts]
         self.learn(set().union(*texts_in_chunks).difference(self.chunks))
         for chunks in texts_in_chunks:
@@ -1663,6 +1664,8 @@ SCHEMA = f"""
     CREATE VIEW searched AS
         SELECT notes.*, coalesce(time, modified) AS changed, time IS NOT NULL AS is_committed,
             coalesce(date(coalesce(time, modified), 'unixepoch', 'localtime'), '') AS edited,
+            coalesce(nullif(day, ''), date(coalesce(time, modified), 'unixepoch', 'localtime')) AS dated,
+            id * {NOTE_ROWS} AS first_row, (id + 1) * {NOTE_ROWS} - 1 AS last_row,
             core_layout IS (SELECT * FROM layout) AND (head.blob IS NOT NULL OR NOT EXISTS (SELECT 1 FROM head)) AS core
         FROM notes LEFT JOIN head USING (composed) LEFT JOIN versions
             ON (versions.composed, versions.blob) = (head.composed, head.blob)
@@ -1676,8 +1679,6 @@ SCHEMA = f"""
     -- Bytes gathered before a write: fewer segments to merge.
     INSERT INTO fts (fts, rank) VALUES ('hashsize', 2000000);
     PRAGMA user_version = {INDEX_VERSION}"""
-# Whether a day or a month overlaps the span that was asked for. A tilde sorts after the rest of any date.
-IN_SPAN = "({0} || '~' >= :since AND {0} <= :until || '~')"
 sqlite3.register_adapter(list, json.dumps)  # for json_each, so that a statement is compiled once for any list
 sqlite3.register_converter("NAME", decode)  # A file's name need not be UTF-8, so it is stored as bytes.
 
@@ -1711,7 +1712,7 @@ class Tables:
         self.db = sqlite3.connect(uri, LOCK_WAIT_SECONDS, sqlite3.PARSE_DECLTYPES, isolation_level=None, uri=True)
         self.run_many = self.db.executemany
 
-    def run(self, sql: str, *values: object, **named: object) -> list[Any]:
+    def run(self, sql: str, *values: object, **named: object) -> Records:
         return self.db.execute(sql, named or values).fetchall()
 
     def run_all(self, script: str) -> None:
@@ -1794,15 +1795,16 @@ class Tables:
         return self.notes_where("day = '' AND instr(fields, char(10) || 'date=') ORDER BY path")
 
     def passages_where(self, condition: str, *values: object) -> Passages:
-        return [Passage(*row) for row in self.run(f"SELECT * FROM passages WHERE {condition} ORDER BY number", *values)]
+        return [Passage(*row) for row in self.run(f"SELECT * FROM passages WHERE {condition}", *values)]
 
     def passages(self, ids: Ids) -> Passages:
-        return self.passages_where("id IN (SELECT value FROM json_each(?))", list(ids))
+        """The newest entry comes last and, of one day's passages, the first."""
+        return self.passages_where("id IN (SELECT value FROM json_each(?)) ORDER BY day, number DESC", list(ids))
 
     def passages_of(self, note_id: int, near: int = 0, reach: int = NOTE_ROWS, ids: Ids = ()) -> Passages:
         """Those within reach of a place in the note, and those with these ids."""
         sql = """id BETWEEN ?1 * ?2 AND (?1 + 1) * ?2 - 1
-            AND (abs(number - ?3) <= ?4 OR +id IN (SELECT value FROM json_each(?5)))"""
+            AND (abs(number - ?3) <= ?4 OR +id IN (SELECT value FROM json_each(?5))) ORDER BY number"""
         return self.passages_where(sql, note_id, NOTE_ROWS, near, reach, list(ids))
 
     def text_of(self, note_id: int, limit: int = MAX_FILE_BYTES) -> Any:
@@ -1816,22 +1818,34 @@ class Tables:
             ORDER BY path, source = 'message', id DESC"""
         return self.notes_where(sql, f"%{pattern}%", among is None or list(among))
 
-    def passing(self, request: Request, logs: Ids) -> list[Any]:
-        """The id and paths of the notes with the fields and dates asked for. A list goes by the last edit too."""
-        sql = f"""SELECT id, path, first_path FROM searched
-            WHERE NOT EXISTS (SELECT 1 FROM json_each(:fields) WHERE NOT instr(fields, value))
-            AND (:since || :until = '' OR id IN (SELECT value FROM json_each(:logs))
-                OR {IN_SPAN.format("coalesce(nullif(day, ''), edited)")}
-                OR :query = '' AND {IN_SPAN.format("edited")})"""
-        fields = [field_line(*pair.split("=", 1)) for pair in request.where]
-        return self.run(sql, **request._asdict(), fields=fields, logs=list(logs))
+    def passing(self, request: Request, is_wanted: Callable[[bytes, bytes], bool]) -> dict[int, str]:
+        """The path of each note that passes the filters, by id. A commit's message passes if one of its changes does.
 
-    def log_passages(self, request: Request) -> list[Any]:
-        """The id of every passage in a log, and whether it is dated as asked."""
-        dated = IN_SPAN.format("coalesce(nullif(passages.day, ''), nullif(searched.day, ''), edited)")
-        sql = f"""SELECT passages.id, {dated} FROM searched CROSS JOIN passages WHERE :since || :until != '' AND is_log
-            AND passages.id > searched.id * :rows AND passages.id < (searched.id + 1) * :rows"""
-        return self.run(sql, **request._asdict(), rows=NOTE_ROWS)
+        A month may overlap the span, and a tilde sorts after the rest of any date. A list goes by the last edit too.
+        """
+        self.db.create_function("is_wanted", 2, is_wanted)
+        sql = """WITH passing AS (
+                SELECT id, path, commit_id FROM searched
+                WHERE NOT EXISTS (SELECT 1 FROM json_each(:fields) WHERE NOT instr(fields, value))
+                AND (:since || :until = ''
+                    OR dated || '~' >= :since AND dated <= :until || '~'
+                    OR :query = '' AND edited || '~' >= :since AND edited <= :until || '~'
+                    OR is_log AND EXISTS (SELECT 1 FROM passages WHERE passages.id BETWEEN first_row AND last_row
+                        AND passages.day != '' AND passages.day || '~' >= :since AND passages.day <= :until || '~'))
+                AND (NOT :has_paths OR is_wanted(path, coalesce(first_path, path))))
+            SELECT id, path FROM passing UNION ALL
+            SELECT notes.id, passing.path FROM passing JOIN notes USING (commit_id)
+            WHERE :action = 'history' AND source = 'message'"""
+        fields = [field_line(*pair.split("=", 1)) for pair in request.where]
+        return dict(self.run(sql, **request._asdict(), fields=fields, has_paths=bool(request.path or request.exclude)))
+
+    def dated_otherwise(self, request: Request) -> set[int]:
+        """The ids of the passages in logs that lie outside the span."""
+        sql = """SELECT id FROM (
+                SELECT passages.id, coalesce(nullif(passages.day, ''), dated) AS own FROM searched CROSS JOIN passages
+                WHERE :since || :until != '' AND is_log AND passages.id > first_row AND passages.id <= last_row)
+            WHERE own || '~' < :since OR own > :until || '~'"""
+        return {row for (row,) in self.run(sql, **request._asdict())}
 
     def problems(self) -> Problems:
         rows = self.run("SELECT path, problem, passages FROM notes WHERE problem != ''")
@@ -1841,7 +1855,7 @@ class Tables:
         """Each note's id, by its path and content."""
         return dict(self.run("SELECT hex(path) || blob_ids, id FROM notes WHERE passages ORDER BY path"))
 
-    def edits(self) -> list[Any]:
+    def edits(self) -> Records:
         """The path, blob in HEAD and present text of each file that differs from HEAD, unless all of them are new."""
         return self.run("""WITH edits AS (
                 SELECT path, blob, id FROM notes LEFT JOIN head USING (composed)
@@ -1850,17 +1864,14 @@ class Tables:
             SELECT path, coalesce(blob, ''), coalesce(text, '') FROM edits LEFT JOIN texts USING (id)
             WHERE EXISTS (SELECT 1 FROM edits WHERE blob IS NOT NULL)""")
 
-    def messages(self) -> list[Any]:
-        """The id of each commit's message, with that of each of its changes."""
-        return self.run("""SELECT message.id, change.id FROM notes AS message JOIN notes AS change USING (commit_id)
-            WHERE message.source = 'message' AND change.source = 'removed' ORDER BY change.id DESC""")
-
     def removed_from(self, path: str) -> str:
         sql = "SELECT group_concat(text, '') FROM notes JOIN texts USING (id) WHERE path = ? AND source = 'removed'"
         return self.value(sql, encode(path)) or ""
 
     def commit_named(self, start: str) -> Any:
-        return self.value("SELECT commit_id FROM notes WHERE commit_id LIKE ? || '%'", start)
+        return self.value(
+            "SELECT commit_id FROM notes WHERE length(?1) >= 7 AND instr(commit_id, lower(?1)) = 1", printable(start)
+        )
 
     def spelled_like(self, word: str) -> Strings:
         """What may be another form of `word`: one edit cannot change both its ends. Words outlive their notes here."""
@@ -2119,7 +2130,6 @@ STEM_LETTERS = 5
 MIN_TAIL_LETTERS = 7
 MIN_TYPO_LETTERS = 6
 TYPO_LIKENESS = 0.8
-SHORT_QUERY_WORDS = 3  # People abbreviate in keywords, not in sentences.
 PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
 MAY_BE_PREFIX = r"[^\d+#]{4,}|(?!\d+$)[\da-f]{7,}"  # a word, or the start of a hash
 QUOTED_PHRASE = '["“”„«»「」]([^"“”„«»「」]*)["“”„«»「」]'
@@ -2196,6 +2206,7 @@ class Query(NamedTuple):
     corrections: StringMap
     stems: StringSet  # how its words start, for finding a line in a passage
     wants_newest: bool
+    chance: float  # of high scores: a larger memory has more of them
 
     def words_without(self, is_found: Callable[[Clue], object]) -> Strings:
         """Of the query as typed. In Chinese, one run of characters has many clues."""
@@ -2290,7 +2301,7 @@ class Scope(NamedTuple):
     problems: Problems = []
     admitted: dict[int, str] | None = None  # if there are filters: the path of each note that passes, by id
     hidden: set[int] = set()  # the passages of those notes that are dated otherwise
-    nearest: Passages = []  # what vectors found, best first
+    nearest: dict[int, Passage] = {}  # what vectors found in each note, best first
     vectors_first: bool = False
 
     def passing(self, rows: list[int]) -> list[int]:
@@ -2302,7 +2313,7 @@ class Scope(NamedTuple):
 class Lexicon:
     """What one index knows of words. Each answer is asked for once."""
 
-    def __init__(self, tables: Tables, words: Iterable[str]) -> None:
+    def __init__(self, tables: Tables, words: Stream) -> None:
         self.notes = tables.note_count() + RARITY_PRIOR
         self.tokens = tokens_of(words)  # Stemming many words takes little longer than one.
         self.rows = rows = cache(tables.rows_with)
@@ -2324,7 +2335,7 @@ class Lexicon:
         """BM25's IDF, in a form that stays above zero for a word that is everywhere. It is about 1 for the rarest."""
         return math.pow(math.log(self.notes / (count + 0.5), self.notes), RARITY_POWER)
 
-    def foreign_stop_words(self, words: StringSet) -> Iterator[str]:
+    def foreign_stop_words(self, words: StringSet) -> Stream:
         """Those of each language that the words are in: by their number or, for one, by the language of the notes."""
         for language in map(str.split, LANGUAGES):
             lead = len(words.intersection(language)) - len(words & STOP_WORDS)
@@ -2333,7 +2344,7 @@ class Lexicon:
             ):
                 yield from language
 
-    def spellings(self, text: str, word: str) -> Iterator[str]:
+    def spellings(self, text: str, word: str) -> Stream:
         """Terms for a number with other zeros or in threes, and for a word written apart or as others spell it."""
         if number := regex(r"([^\d.]{,20})0*(\d{1,20})([^.]*)").fullmatch(text):
             before, digits, after = number.groups()
@@ -2403,9 +2414,10 @@ class Planner(Lexicon):
             self.corrections,
             stems={word[:STEM_LETTERS] for word in {*self.words, *self.corrections.values()} - STOP_WORDS},
             wants_newest=bool(regex(NEWEST).search(regex(RELATIVE_DATE).sub("", text))),
+            chance=math.sqrt(math.log(self.notes)),
         )
 
-    def add(self, term: str, match: MatchType, times: float = 1, parts: Iterable[str] = ()) -> Terms:
+    def add(self, term: str, match: MatchType, times: float = 1, parts: Stream = ()) -> Terms:
         """Use a term if a note holds it. Returns it if such a note counts as holding the word it came from."""
         if not (count := self.count(term)):
             return set()
@@ -2453,7 +2465,7 @@ class Planner(Lexicon):
             # The fewer notes spell it so among those with its stem, and the shorter the query, the more it is meant.
             self.add(self.typed(word), TYPED, 1 + (typed < count) * RARE_FORM_BONUS / (keywords * typed))
         found.update(*(self.within[part] for part in words_of(text)))
-        is_loose = not found or keywords <= SHORT_QUERY_WORDS or self.is_foreign
+        is_loose = self.is_foreign or not found
         guesses = self.add_longer_words(word, count) if is_loose and regex(MAY_BE_PREFIX).fullmatch(word) else set()
         if may_guess and not found and not self.scope.present.rows_with(self.stemmed(*phrases[-1][0])):
             found.update(*(self.add(term, WORD) for term in self.spellings(text, word)))
@@ -2476,7 +2488,7 @@ class Planner(Lexicon):
 
 # ---- Ranking ----
 
-POOL = 20  # notes scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
+POOL = 24  # notes scored against each other. Lower ones follow in pools of their own, so that `limit` changes no order.
 MAX_ECHO_POOLS = 5  # so many are scored together where echoes would fill the first
 PROPOSAL_ROWS = 1_500  # Beyond so many rows, the commoner terms count only for notes that the rarer ones propose.
 QUOTE_RANK = 1_000  # more than any other term can add
@@ -2486,14 +2498,14 @@ MAX_LINKS_FOLLOWED = 8
 LINKED_CHARS = 20_000  # so far into the best note are links looked for
 
 
-def rough_scores(query: Query, terms: Iterable[str]) -> Worths:
+def rough_scores(query: Query, terms: Stream) -> Worths:
     """By note id, from the rows alone: nothing is read of notes that will not be in a pool."""
     scores: Worths = defaultdict(float)
     for term in terms:
         weight = query.weights[term] + QUOTE_RANK * (term in query.quoted)
         rows = query.rows[term]
         for note_id, count in Counter([row >> NOTE_SHIFT for row in rows]).items():
-            scores[note_id] += weight * (2 - 1 / count)
+            scores[note_id] += weight * (1 if query.wants_newest else 2 - 1 / count)  # Ties go to the newest.
         for row in [row for row in rows if not row % NOTE_ROWS]:
             scores[row >> NOTE_SHIFT] += weight * METADATA_WEIGHT
     return scores
@@ -2547,8 +2559,7 @@ def scored(tables: Tables, query: Query, notes: Notes) -> Hits:
     for hit in hits:
         most = max(hit.worths.values())
         ids += [row for row, worth in hit.worths.items() if worth == most]
-    passages = sorted(tables.passages(ids), key=lambda passage: (passage.day, -passage.number))
-    best = {passage.id >> NOTE_SHIFT: passage for passage in passages}
+    best = {passage.id >> NOTE_SHIFT: passage for passage in tables.passages(ids)}
     return [hit._replace(best=best[hit.note.id]) for hit in hits]
 
 
@@ -2638,32 +2649,24 @@ def keyword_pools(tables: Tables, query: Query) -> Iterator[Hits]:
 # ---- Confidence ----
 
 
-def weight_of(clues: Clues) -> float:
-    return sum(clue.weight for clue in clues)
-
-
 def holds(hit: Hit, clue: Clue) -> bool:
     return not clue.terms.isdisjoint(hit.rows)
 
 
 def coverage(clues: Clues, hit: Hit) -> float:
     """The share of a wording that a hit holds as evidence."""
-    in_note = [clue for clue in clues if any(row % 2 == 0 for row in rows_of(clue.terms, hit.rows))]
-    held = (1 - PASSAGE_SHARE) * weight_of(in_note) + PASSAGE_SHARE * weight_of(clues_at(clues, hit))
-    return held and held / weight_of(clues)
+    in_note = sum(clue.weight for clue in clues if any(row % 2 == 0 for row in rows_of(clue.terms, hit.rows)))
+    held = in_note + PASSAGE_SHARE * (sum(clue.weight for clue in clues_at(clues, hit)) - in_note)
+    return held and held / sum(clue.weight if clue.terms else UNKNOWN_WEIGHT * clue.weight for clue in clues)
 
 
 def confidence(query: Query, hit: Hit, power: float = 1) -> float:
     """How sure we are that a hit answers: its score, times the share of the question that it holds, names aside."""
     asked = set().union(*(clue.terms for clue in query.clues))
     # A wording that only repeats part of the query would be covered by anything on the subject.
-    wordings = [
-        query.clues,
-        query.clues,
-        *(clues for clues in query.also if not all(clue.terms & asked for clue in clues)),
-    ]
+    wordings = [query.clues, *(clues for clues in query.also if not all(clue.terms & asked for clue in clues))]
     shares = [coverage([clue for clue in clues if not clue.is_specific()] or clues, hit) for clues in wordings]
-    return hit.score * math.pow(sum(shares) / len(shares), power)
+    return hit.score * math.pow(sum(shares) / len(shares) / query.chance, power)
 
 
 def is_strong(query: Query, hit: Hit, lacking: Strings) -> bool:
@@ -2694,11 +2697,10 @@ def fuse(query: Query, keyword: Hits, vector: Hits) -> Hits:
 
 
 def with_vectors(query: Query, scope: Scope, hits: Hits) -> Hits:
-    notes = {note.id: note for note in scope.tables.notes(passage.id >> NOTE_SHIFT for passage in scope.nearest)}
-    vector = []
-    for passage in scope.nearest:
-        if note := notes.pop(passage.id >> NOTE_SHIFT, None):
-            vector.append(score_note(query, note)._replace(best=passage))
+    vector = [
+        score_note(query, *scope.tables.notes([note_id]))._replace(best=passage)
+        for note_id, passage in scope.nearest.items()
+    ]
     return by_rank(vector + hits, SEMANTIC_RANK_OFFSET) if scope.vectors_first else fuse(query, hits, vector)
 
 
@@ -2873,7 +2875,7 @@ def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: i
     )
 
 
-def around(text: str, pieces: Iterable[str], size: int) -> str:
+def around(text: str, pieces: Stream, size: int) -> str:
     """About `size` characters of a text, from a little before the rarest of some pieces of it."""
     folded = caseless(text)
     piece = min(sorted(pieces), key=lambda piece: folded.count(piece) or math.inf, default="")
@@ -2970,15 +2972,6 @@ class Children:
         finally:
             self.stop(child)
 
-    @contextmanager
-    def stream(self, command: Command) -> Iterator[Child]:
-        child = self.start(command)
-        try:
-            with time_limit(child, command):
-                yield child
-        finally:
-            self.stop(child)
-
     def stop(self, child: Child) -> None:
         kill(child)
         self.running.discard(child)
@@ -3012,7 +3005,7 @@ def remembered_path_file(env: Env) -> str:
     return join(cache_home(env), "qmd-path")
 
 
-def search_paths(env: Env, children: Children) -> Iterator[str]:
+def search_paths(env: Env, children: Children) -> Stream:
     """A desktop app has neither the PATH that --qmd-setup ran with, nor a login shell's."""
     yield env.get("PATH", "")
     yield read_file(remembered_path_file(env))
@@ -3128,7 +3121,7 @@ class QmdStore:
             write_file(join(self.folder, "index.yml"), config)
         os.close(os.open(self.database, os.O_CREAT | os.O_RDWR, 0o600))  # SQLite gives its side files the same mode.
 
-    def read(self, sql: str) -> list[Any]:
+    def read(self, sql: str) -> Records:
         """QMD has no quick command for this, so ask its database."""
         try:
             with closing(sqlite3.connect(f"{file_uri(self.database)}?mode=rw", uri=True)) as db:
@@ -3353,14 +3346,21 @@ class Qmd:
             self.close()
             raise
 
-    def passages(self, names: Strings, scope: Scope) -> Passages:
-        """Those that pass the filters, in the order of their names. One that is no longer in any note is left out."""
-        found: dict[str, Passages] = {name: [] for name in names}
-        for key, note_id in self.survey(scope).items():
-            for number, (name, _) in enumerate(self.documents[key], 1):
-                if name in found:
-                    found[name] += scope.tables.passages_of(note_id, number, reach=0)
-        return [passage for passage in chain(*found.values()) if scope.passing([passage.id])]
+    def passages(self, names: Strings, scope: Scope) -> dict[int, Passage]:
+        """The nearest in each note that passes the filters. One that is no longer in any note is left out."""
+        ranks = {name: rank for rank, name in enumerate(names)}
+        places = [
+            (ranks[name], note_id, number)
+            for key, note_id in self.survey(scope).items()
+            for number, (name, _) in enumerate(self.documents[key], 1)
+            if name in ranks
+        ]
+        nearest: dict[int, Passage] = {}
+        for _, note_id, number in sorted(places):
+            [passage] = scope.tables.passages_of(note_id, number, reach=0)
+            if scope.passing([passage.id]):
+                nearest.setdefault(note_id, passage)
+        return nearest
 
     def close(self) -> None:
         if self.server:
@@ -3470,7 +3470,7 @@ class Commit(NamedTuple):
     message: str = ""
 
 
-def read_commits(git: Git, revisions: Iterable[str], *options: str) -> list[Commit]:
+def read_commits(git: Git, revisions: Stream, *options: str) -> list[Commit]:
     """With only the changes inside the memory, by their paths there."""
     commits: dict[str, Commit] = {}
     fields = iter(git.fields(*COMMIT_LOG, *options, *git.inside(), stdin="\n".join([*revisions, ""])))
@@ -3512,7 +3512,7 @@ def read_head(git: Git, tables: Tables) -> None:
 
 def follow_head(root: str, open_git: Callable[[], Git], tables: Tables) -> None:
     top = repository_around(realpath(root))
-    signature = top and digest_of(encode(head_signature(top)))
+    signature = top and ascii(head_signature(top))
     failed = f"{signature} {os.getpid()}"  # The next process tries again.
     if tables.state("signature") not in (signature, failed):
         try:
@@ -3641,7 +3641,10 @@ class Chronicle(Writer):
         return "" if start else note_text(path, data[:-1])[0] or ""
 
     def record(self, commits: list[Commit], texts: StringMap) -> None:
-        with self.git.children.stream(self.git.command("cat-file", "--batch")) as reader:
+        command = self.git.command("cat-file", "--batch")
+        reader = self.git.children.start(command)
+        with ExitStack() as stack, time_limit(reader, command):
+            stack.callback(self.git.children.stop, reader)
             for commit in commits:
                 files = []
                 for old_path, path, old_blob, blob in commit.changes:
@@ -3715,7 +3718,7 @@ def label_of(path: str) -> str:
     return path.removesuffix(".md")
 
 
-def labels(paths: Iterable[str]) -> Strings:
+def labels(paths: Stream) -> Strings:
     return sorted(set(map(label_of, paths)))
 
 
@@ -4077,16 +4080,17 @@ def path_pattern(patterns: Texts, root: str) -> re.Pattern[str]:
 def filtered(scope: Scope, request: Request) -> Scope:
     if not filters_in(request):
         return scope
-    entries = scope.tables.log_passages(request)
-    rows = scope.tables.passing(request, {row >> NOTE_SHIFT for row, passes in entries if passes})
-    for patterns, is_wanted in ((request.path, True), (request.exclude, False)):
-        if patterns:
-            match = path_pattern(patterns, scope.root).match
-            rows = [row for row in rows if any(path and match(caseless(path)) for path in row[1:]) == is_wanted]
-    admitted = {note_id: path for note_id, path, _ in rows}
-    if request.action == "history":
-        admitted |= {message: admitted[change] for message, change in scope.tables.messages() if change in admitted}
-    return scope._replace(admitted=admitted, hidden={row for row, passes in entries if not passes})
+    is_inside = path_pattern(request.path or ["."], scope.root).match
+    is_excluded = path_pattern(request.exclude, scope.root).fullmatch
+
+    def is_wanted(*paths: bytes) -> bool:
+        """In history, a file goes by its first name too."""
+        names = {caseless(decode(path)) for path in set(paths)}
+        return any(map(is_inside, names)) and not any(map(is_excluded, names))
+
+    return scope._replace(
+        admitted=scope.tables.passing(request, is_wanted), hidden=scope.tables.dated_otherwise(request)
+    )
 
 
 # ---- Three ways to find: ranked, exact, and a list ----
@@ -4096,7 +4100,7 @@ VERSION_SHARE = 0.6  # of the best one's score, to be shown with it
 MAX_LISTED_PATHS = 100  # of one commit
 MAX_NAMED_FILES = 5  # in one warning or line
 MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
-NO_QUERY = Query({}, {}, [], [], [], [], {}, set(), wants_newest=False)
+NO_QUERY = Query({}, {}, [], [], [], [], {}, set(), wants_newest=False, chance=1)
 
 
 class Findings(NamedTuple):
@@ -4139,7 +4143,7 @@ def budgets_for(query: Query, hits: Hits, request: Request, match: str, most: in
 def squeezed(result: Result, query: Query, size: int) -> Result:
     """For a budget that may not buy even the best passage, or the description."""
     shorter = result._replace(description=shortened(result.description, size), now=shortened(result.now, size))
-    if size < MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS:
+    if size < MAX_PASSAGE_CHARS:
         shorter = shorter._replace(snippet=around(result.snippet, query.stems, size))
     return result if shorter == result else shorter._replace(whole="", heading=shortened(result.heading, size))
 
@@ -4270,7 +4274,7 @@ def find(request: Request, scope: Scope) -> Findings:
     return find_exact(request, scope) if request.exact else find_ranked(request, scope)
 
 
-def advice_for(request: Request, scope: Scope, match: str) -> Iterator[str]:
+def advice_for(request: Request, scope: Scope, match: str) -> Stream:
     """After a weak or empty reply: only what would help."""
     if scope.admitted is not None:
         unfiltered = find(request._replace(files_only=True, limit=0), Scope(scope.root, scope.tables, scope.present))
@@ -4292,7 +4296,7 @@ def first_few(names: Strings, total: int, separator: str = ", ") -> str:
     return separator.join([*names[:MAX_NAMED_FILES], f"and {more:,} more"] if more > 0 else names)
 
 
-def problem_notices(problems: Problems) -> Iterator[str]:
+def problem_notices(problems: Problems) -> Stream:
     for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
         if named := [f"{problem.path} ({problem.cause})" for problem in problems if problem.skipped == skipped]:
             files = first_few(named, len(named), "; ") + ", which status lists" * (len(named) > MAX_NAMED_FILES)
@@ -4313,9 +4317,6 @@ def answer_in(scope: Scope, request: Request, notices: Notices) -> Reply:
         paths = {item[0] for item in results}
         # A few bad bytes in some other file cannot have spoilt a strong match.
         named = [problem for problem in scope.problems if problem.skipped or match != "strong" or problem.path in paths]
-        warnings = (*notices, *problem_notices(named))
-        if cut := [result.path for result in results if isinstance(result, Result) and result.cut]:
-            warnings += (f"Too long to show whole: {', '.join(cut)}.",)
         return SearchReport(
             shortened(request.query, max(budget, 40)),
             request.mode,
@@ -4324,7 +4325,7 @@ def answer_in(scope: Scope, request: Request, notices: Notices) -> Reply:
             total,
             results,
             unknown_words=unknown[: budget // 40],
-            warnings=warnings,
+            warnings=(*notices, *problem_notices(named)),
             lacks=lacks[: budget // 40] or (),
             corrections=query.corrections,
             advice=advice,
@@ -4372,7 +4373,7 @@ class Workspace:
             index.close()
 
 
-def date_notices(scope: Scope, request: Request) -> Iterator[str]:
+def date_notices(scope: Scope, request: Request) -> Stream:
     """Why a filter by date may be wrong."""
     others = filtered(scope, request._replace(since="", until=""))
     if unclear := [note.path for note in scope.tables.undated() if others.passing([note.id * NOTE_ROWS])]:
@@ -4403,9 +4404,8 @@ def search(space: Workspace, request: Request) -> Reply:
             passages = space.qmd.passages(nearest, scope)
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
             scope = scope._replace(nearest=passages, vectors_first=request.mode == "semantic" and not qmd_notices)
-            files = len({passage.id >> NOTE_SHIFT for passage in passages})
-            if scope.vectors_first and files < request.limit:
-                cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(files, 'file')}"
+            if scope.vectors_first and len(passages) < request.limit:
+                cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(passages), 'file')}"
                 notices += (f"{cause}; keyword results fill the rest.",)
         return answer_in(scope, request, notices)
 
@@ -4425,7 +4425,7 @@ def history(space: Workspace, request: Request) -> Reply:
         if problem := tables.state("problem"):
             notices += (f"Not all removed text was searched: {problem}",)
         asked = request
-        if re.fullmatch(r"[\da-fA-F]{7,64}", request.query) and (commit := tables.commit_named(request.query.lower())):
+        if commit := tables.commit_named(request.query):
             asked = request._replace(query=commit, exact=False, limit=request.limit or MAX_RESULTS)
         return answer_in(filtered(Scope(space.root, tables, present), asked), asked, notices)
 
@@ -4461,8 +4461,7 @@ def set_recall(space: Workspace, setting: str) -> Done:
 def is_worth_recalling(query: Query, scope: Scope, hit: Hit) -> bool:
     if is_in_prompt(scope, hit.note) or hit.note.path == "MEMORY.md" or hit.note.retired or hit.is_echo:
         return False
-    least = RECALL_CONFIDENCE * math.pow(math.log(scope.tables.note_count() + RARITY_PRIOR), RECALL_SIZE_POWER)
-    return len(clues_at(query.clues, hit)) >= RECALL_WORDS and confidence(query, hit, RECALL_POWER) >= least
+    return len(clues_at(query.clues, hit)) >= RECALL_WORDS and confidence(query, hit, RECALL_POWER) >= RECALL_CONFIDENCE
 
 
 class Recalled(NamedTuple):
@@ -4572,7 +4571,7 @@ def qmd_setup(space: Workspace) -> Done:
     with suppress(OSError):  # as in a sandbox
         make_private_dir(cache_home(space.env))
         write_file(remembered_path_file(space.env), qmd.store.found[1])
-    return Done(f"Semantic search is ready: {counted(total, 'passage')}.", passages=total, model=model)
+    return Done(f"Semantic search is ready: {counted(total, 'passage')}.")
 
 
 # ---- The tool's arguments ----
@@ -4677,11 +4676,11 @@ def read_integer(value: object) -> int | None:
     raise ValueError("a number")
 
 
-def as_list(value: object) -> list[Any]:
+def as_list(value: object) -> Records:
     return value if isinstance(value, list) else [value]
 
 
-def list_items(value: Any, takes_pairs: bool) -> list[Any]:
+def list_items(value: Any, takes_pairs: bool) -> Records:
     """Some hosts send a list as JSON text. An object stands for its key=value pairs."""
     if isinstance(value, str) and re.match(r"""\s*(?:\[\s*[]"]|\{\s*[}"])""", value):
         with suppress(ValueError, RecursionError):
@@ -4887,16 +4886,16 @@ def failure_text(failure: MemfsError, as_json: bool) -> str:
 
 def in_quotes(text: str, size: int) -> str:
     """A note's own words on a line of ours, where they must not pass for a label."""
-    return text and printable(json.dumps(shortened(one_line(text), size), ensure_ascii=False))
+    return text and json.dumps(shortened(one_line(text), size), ensure_ascii=False)
 
 
 def place_of(path: str, line: int) -> str:
-    return printable(f"{path}:{line}" if line else path)
+    return f"{path}:{line}" if line else path
 
 
 def indented(text: str) -> Strings:
     """Lines that hold no text are left out."""
-    return [INDENT + printable(line) for line in text.split("\n") if line.strip(" -|:=")]
+    return [INDENT + line for line in text.split("\n") if line.strip(" -|:=")]
 
 
 def facts_of(result: Result) -> str:
@@ -4916,10 +4915,10 @@ def facts_of(result: Result) -> str:
         result.whole and f"whole {result.whole}",
         result.more_lines and f"{result.more_lines:,} more matching",
     )
-    return printable(", ".join(map(str, filter(None, facts))))
+    return ", ".join(map(str, filter(None, facts)))
 
 
-def result_lines(number: str, result: Result) -> Iterator[str]:
+def result_lines(number: str, result: Result) -> Stream:
     label = in_quotes(result.description, LINE_CHARS if result.snippet else 60)
     yield f"{number} {place_of(result.path, result.line)} ({facts_of(result)}) {label}".rstrip()
     yield from indented(result.snippet)
@@ -4929,26 +4928,26 @@ def result_lines(number: str, result: Result) -> Iterator[str]:
         yield from result_lines("also", other._replace(description=""))
 
 
-def exact_lines(result: Result) -> Iterator[str]:
+def exact_lines(result: Result) -> Stream:
     origin = f" ({facts_of(result._replace(more_lines=0))})" if result.source else ""
     for line, text in result.lines:
-        yield f"{place_of(result.path, line)}: {printable(text.strip())}{origin}"
+        yield f"{place_of(result.path, line)}: {text.strip()}{origin}"
     if result.more_lines:
         yield f"{INDENT}and {counted(result.more_lines, 'more line')}"
 
 
-def item_lines(rank: int, item: Item) -> Iterable[str]:
+def item_lines(rank: int, item: Item) -> Stream:
     if isinstance(item, Result):
         return exact_lines(item) if item.lines else result_lines(f"{rank}.", item)
     if isinstance(item, ListedCommit):
         paths = first_few(item.paths, len(item.paths) + item.more_paths)
-        return [printable(f"{item.date[:10]} {item.commit[:8]} {item.subject} ({paths})")]
+        return [f"{item.date[:10]} {item.commit[:8]} {item.subject} ({paths})"]
     if isinstance(item, ListedNote):
         label = (
             "(in your prompt) " * item.in_prompt + "(retired) " * item.retired + in_quotes(item.description, LINE_CHARS)
         )
-        return [f"{item.updated} {printable(item.path)} {label}".rstrip()]
-    return [printable(item.path)]
+        return [f"{item.updated} {item.path} {label}".rstrip()]
+    return [item.path]
 
 
 def headline(report: SearchReport, where: str) -> str:
@@ -4974,14 +4973,14 @@ def verdict_line(report: SearchReport) -> str:
             parts.append(f"{label}: {shortened(', '.join(words), LINE_CHARS)}.")
     if report.advice:
         parts.append(f"Try: {'; '.join(report.advice)}.")
-    return printable(" ".join(parts))
+    return " ".join(parts)
 
 
 def is_paths_alone(report: SearchReport) -> bool:
     return any(isinstance(item, FileName) for item in report.results)
 
 
-def status_lines(report: StatusReport) -> Iterator[str]:
+def status_lines(report: StatusReport) -> Stream:
     yield f"MEMORY_DIR: {report.memory_dir or 'not set'}"
     yield f"exists: {'yes' if report.exists else 'no'}"
     for key, value in plain(report).items():
@@ -4994,11 +4993,14 @@ def status_lines(report: StatusReport) -> Iterator[str]:
 def to_text(report: Report) -> str:
     """The report without its warnings, which a shell wants on another stream."""
     if isinstance(report, SearchReport):
-        lines = [line for rank, item in enumerate(report.results, 1) for line in item_lines(rank, item)]
-        return "\n".join(lines if is_paths_alone(report) else [verdict_line(report), *lines])
-    if isinstance(report, StatusReport):
-        return "\n".join(map(printable, status_lines(report)))
-    return printable(report.message) if isinstance(report, Done) else to_json(report)
+        lines = [] if is_paths_alone(report) else [verdict_line(report)]
+        for rank, item in enumerate(report.results, 1):
+            lines += item_lines(rank, item)
+    elif isinstance(report, StatusReport):
+        lines = list(status_lines(report))
+    else:
+        return printable(report.message) if isinstance(report, Done) else to_json(report)
+    return "\n".join(map(printable, lines))
 
 
 def warning_lines(report: Report) -> Strings:
@@ -5407,7 +5409,7 @@ def owns_script(bridge: str) -> bool:
     return is_ours(bridge) and '"ownsScript": true' in read_file(bridge)
 
 
-def js_mod_advice(env: Env) -> Iterator[str]:
+def js_mod_advice(env: Env) -> Stream:
     """The JS mod logs an error at each load, and a copy of it in a memory takes our place for that agent."""
     from glob import escape, glob
 

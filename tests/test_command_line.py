@@ -113,7 +113,9 @@ def test_full_gives_the_body_or_the_part_around_the_match(memory):
     assert memory.search("kestrel", full=True)["results"][0]["snippet"] == "a: b\nA kestrel.\n\nMore."
     report = memory.search("walrus", full=True)
     snippet = report["results"][0]["snippet"]
-    assert "walrus" in snippet and snippet.endswith("cut]") and 5000 < len(snippet) <= 6000 and report["warnings"]
+    assert (
+        "walrus" in snippet and snippet.endswith("cut]") and 5000 < len(snippet) <= 6000 and report["results"][0]["cut"]
+    )
 
 
 @pytest.mark.parametrize("budget", [600, 1000, 3000, 30000])

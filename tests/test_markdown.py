@@ -3,7 +3,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from memfs_search import MAX_PASSAGE_CHARS, MIN_PASSAGE_CHARS, cut_blocks, cut_passages, split_frontmatter
+from memfs_search import MAX_PASSAGE_CHARS, cut_blocks, cut_passages, split_frontmatter
 from support import filler, note
 
 
@@ -86,7 +86,7 @@ def test_the_parser_never_raises(text):
 def test_passages_add_up_to_the_body_and_know_their_lines(body):
     text = ""
     for passage in cut_passages(cut_blocks(body)):
-        assert 0 < len(passage.text) <= MAX_PASSAGE_CHARS + MIN_PASSAGE_CHARS and passage.line == 1 + text.count("\n")
+        assert 0 < len(passage.text) <= MAX_PASSAGE_CHARS and passage.line == 1 + text.count("\n")
         text += passage.text
     assert text == body.rstrip() + "\n"
 

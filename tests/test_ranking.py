@@ -29,7 +29,7 @@ INGREDIENTS = {
     "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
     "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
     "PART": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),
-    "PREFIX": (0, "auth key", "key", "key, authentication", {"b.md": "auth"}),
+    "PREFIX": (0, "книга key", "key", "key, книгами", {"b.md": "книга"}),
     "TYPED": (0, "universe", "university", "universe, of course", {}),
     "DATE": (0, "2026/3/4", note("3 or 4", date="2026-05-09"), note("x", date="4 March 2026"), {}),
     "ASIDE_SHARE": (1, "rent", "- Rent:", "The rent is 900 a month.", {}),
