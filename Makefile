@@ -4,6 +4,7 @@ ENVS := .cache/python-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.vers
 NODE_BIN := $(CURDIR)/.cache/node/node_modules/.bin
 MODEL := $(CURDIR)/.cache/test-model.gguf
 WINDOWS := $(CURDIR)/.cache/windows
+OLD_GIT := $(CURDIR)/.cache/old-git/bin
 FUZZ_SECONDS ?= 600
 export HYPOTHESIS_STORAGE_DIRECTORY := .cache/hypothesis
 
@@ -18,18 +19,19 @@ lint: $(ENVS)/lint/ready
 	$(ENVS)/lint/bin/mypy --strict --cache-dir .cache/mypy memfs_search.py
 	$(ENVS)/lint/bin/radon cc --json memfs_search.py | $(PYTHON) tests/check_complexity.py
 
-test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL)
-	PATH="$(NODE_BIN):$$PATH" TEST_MODEL="$(MODEL)" $(ENVS)/integration/bin/python -m pytest tests/integration $(ARGS)
+test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL) $(OLD_GIT)/git
+	PATH="$(NODE_BIN):$$PATH" TEST_MODEL="$(MODEL)" OLD_GIT="$(OLD_GIT)" \
+	  $(ENVS)/integration/bin/python -m pytest tests/integration $(ARGS)
 
-# Through pipes, since Windows programs cannot use every kind of stream that make may have. Wine fails to start about one
-# process in thousands. A randomly placed heap can take an address that it needs, hence setarch; and failures run again.
-WINE_PYTEST = : | WINEPREFIX="$(WINDOWS)/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 \
-  WINEPATH="Z:$(WINDOWS)/python/Library/bin;Z:$(WINDOWS)/git/bin;Z:$(WINDOWS)/node" \
-  setarch -R wine "$(WINDOWS)/python/python.exe" -m pytest tests --ignore tests/integration \
-  -o addopts=-q -o "cache_dir=Z:$(WINDOWS)/pytest" $(ARGS)
+# Through pipes, since Windows programs cannot use every kind of stream that make may have. A randomly placed heap can
+# take an address that Wine needs, hence setarch.
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/ready
-	set -o pipefail; $(WINE_PYTEST) --cache-clear 2>&1 | cat || $(WINE_PYTEST) --last-failed 2>&1 | cat
+	cp tests/windows/retry_start.py $(WINDOWS)/python/Lib/site-packages
+	echo "import retry_start" >$(WINDOWS)/python/Lib/site-packages/retry_start.pth
+	set -o pipefail; : | WINEPREFIX="$(WINDOWS)/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 \
+	  WINEPATH="Z:$(WINDOWS)/python/Library/bin;Z:$(WINDOWS)/git/bin;Z:$(WINDOWS)/node" \
+	  setarch -R wine "$(WINDOWS)/python/python.exe" -m pytest tests --ignore tests/integration $(ARGS) 2>&1 | cat
 
 bench: $(ENVS)/test/ready
 	PATH="$$PATH:$(NODE_BIN)" PYTHONPATH=.:tests $(ENVS)/test/bin/python tests/bench/speed.py $(ARGS)
@@ -58,6 +60,9 @@ $(ENVS)/%/ready:
 $(WINDOWS)/ready: tests/windows/set_up.sh tests/requirements.txt
 	$< $(@D)
 	touch $@
+
+$(OLD_GIT)/git:
+	micromamba create --quiet --yes --prefix $(dir $(OLD_GIT)) -c conda-forge git=2.25.0
 
 .cache/node/ready: tests/integration/package.json
 	mkdir -p $(@D)

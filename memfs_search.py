@@ -94,7 +94,7 @@ MAX_QUERY_TERMS = 96  # A pasted paragraph is searched by its rarest words.
 MAX_LIST_ITEMS = 100
 MAX_WORDINGS = 8
 DEFAULT_RESULTS = 8
-MIN_TEXT_RESULTS = 3  # Text lists more only if they get a snippet.
+MIN_TEXT_RESULTS = 2  # Text lists more only if they get a snippet.
 MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 CHILD_SECONDS = 45
@@ -105,7 +105,7 @@ MAX_PASSAGE_CHARS = 600
 CUT_PASSAGE_CHARS = 380  # A longer block is cut into pieces of about this size.
 TEXT_DEPTH = 7  # deeper than any heading
 SNIPPET_CHARS = 600
-MAX_SHARE_CHARS = 1_600  # of one result
+MAX_SHARE_CHARS = 2_000  # of one result
 LINE_CHARS = 200  # of an exact match, or a description
 FULL_CHARS = 6_000
 
@@ -122,15 +122,15 @@ class MatchType(NamedTuple):
 
 WORD = MatchType(1.0)  # in any form with the same stem
 TYPED = MatchType(0.15)  # besides, as it was typed: universe, not only university
-PREFIX = MatchType(0.15)  # a longer word that starts with it
+PREFIX = MatchType(0.3)  # a longer word that starts with it
 IDENTIFIER = MatchType(0.5)  # exactly as typed
 SEQUENCE = MatchType(0.3)  # an identifier's parts in order, however they are joined
-PART = MatchType(0.4, finds=False)  # one part of an identifier, or one character of a Chinese word
-DETAIL = MatchType(0.4, admits=False, finds=False)  # a part that says too little by itself
-PAIR = MatchType(1.0, admits=False, finds=False)  # two of the query's words side by side
+PART = MatchType(0.2, finds=False)  # one part of an identifier, or one character of a Chinese word
+DETAIL = MatchType(0.2, admits=False, finds=False)  # a part that says too little by itself
+PAIR = MatchType(0.7, admits=False, finds=False)  # two of the query's words side by side
 JOINED = MatchType(2.0)  # or written as one
 NAME = MatchType(2.0, finds=False)  # for each word, where all the query is the name of a note
-DATE = MatchType(2.0)  # a day or a month, however it was typed
+DATE = MatchType(3.0)  # a day or a month, however it was typed
 RARE_FORM_BONUS = 10.0  # TYPED counts so much more where it is the only word, and one note has it
 ALSO_WEIGHT = 0.7  # a term that only another wording has
 REPEAT_WEIGHT = 0.6  # more for each further wording that has it
@@ -140,11 +140,11 @@ RARITY_PRIOR = 10  # notes imagined besides, since in a tiny memory every word w
 # How a note earns its score.
 SATURATION = 1.2  # BM25's k1
 LENGTH_PENALTY = 0.75  # BM25's b
-USUAL_NOTE_CHARS = 1_500  # Fixed rather than averaged, so that one huge log does not make every other note short.
+USUAL_NOTE_CHARS = 700  # Fixed rather than averaged, so that one huge log does not make every other note short.
 SHORT_NOTE_CHARS = 400  # Notes up to this size count as equally short, so that the newest wins a tie.
 METADATA_WEIGHT = 1.8  # a term in the path, title, description or tags
 PASSAGE_WEIGHT = 1.5  # the terms of its best passage, with those that it stands under
-RESTATED_SHARE = 0.1  # of a term that the metadata has earned already
+RESTATED_SHARE = 0.3  # of a term that the metadata has earned already
 ASIDE_SHARE = 0.25  # of a term in text that is no evidence
 RETIRED_SHARE = 0.25
 ECHO_SHARE = 0.6  # for a line that several notes repeat
@@ -152,27 +152,24 @@ CORE_BOOST = 1.05
 LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
 
 # Confidence.
-STRONG_CONFIDENCE = 1.95
+STRONG_CONFIDENCE = 1.71
 UNKNOWN_WEIGHT = 1.7  # A word that no note holds says more than any that one does.
 PASSAGE_SHARE = 0.3  # of a word's credit is for being in the best passage, and the rest for being in the note
-RECALL_CONFIDENCE = 3.18  # Nobody asked, so silence is the better mistake.
+RECALL_CONFIDENCE = 2.91  # Nobody asked, so silence is the better mistake.
 RECALL_POWER = 0.35  # of the share of a message that is held, since it says much besides its subject
 RECALL_WORDS = 2  # of the message, that the passage must hold
 SECOND_RECALL_SHARE = 0.7  # of the best score
 
 # What a passage is worth to a snippet.
-SPREAD_POWER = 0.6  # A word that is all over a note does not point at the answer in it.
-OPENING_BOOST = 1.5  # A note says what matters first.
-OPENING_WORTH = 0.2  # what that applies to in a passage that holds no term
-NEXT_SHARE = 0.5  # of its worth passes to the next passage,
-PREVIOUS_SHARE = 0.25  # and so much to the one before.
+SPREAD_POWER = 0.9  # A word that is all over a note does not point at the answer in it.
+OPENING_BOOST = 3.0  # A note says what matters first.
+NEXT_SHARE = 0.35  # of its worth passes to the next passage, which may hold the answer
 LEAST_WORTH = 0.3  # of the best passage's, to be worth reading
 
 # How a reply spends its characters.
-REPLY_CHARS = 1_600  # on snippets, if there is one likely result
-DOUBT_CHARS = 600  # up to so many more, the less likely the first result is
-ONE_WORDING_STRETCH = 1.35  # One wording finds the answer's passage less surely than several.
-WEAK_REPLY_CHARS = 500
+REPLY_CHARS = 1_600  # on snippets
+ONE_WORDING_STRETCH = 1.6  # One wording finds the answer's passage less surely than several.
+WEAK_SHARE = 0.5  # of that, at most, for a weak match
 MIN_SNIPPET_CHARS = 120  # With a smaller share, a result gets one line.
 LIKELIHOOD_POWER = 6  # A result is as likely as its score against the best, to this power,
 RANK_DECAY = 0.6  # times this for each result above it.
@@ -190,16 +187,19 @@ Strings = list[str]
 Texts = Sequence[str]
 StringSet = set[str]
 StringMap = dict[str, str]
-Stream = Iterable[str]
+StringStream = Iterable[str]
 Records = list[Any]  # as SQLite or JSON gives them
+StringGroup = Collection[str]
 Pair = tuple[str, str]
 Ids = Iterable[int]
+IdSet = set[int]
+Integers = list[int]
 Worths = dict[int, float]  # by id
 Json = dict[str, Any]
 Env = Mapping[str, str]
 Fields = dict[str, Strings]  # frontmatter, with nested keys joined by dots
 Terms = StringSet  # each an expression in FTS5's language
-Rows = dict[str, list[int]]  # by term, the rows of the full-text index that hold it, in order
+Rows = dict[str, Integers]  # by term, the rows of the full-text index that hold it, in order
 
 
 class MemfsError(Exception):
@@ -267,7 +267,8 @@ class Note(NamedTuple):
     commit_id: str = ""
     date: str = ""
     subject: str = ""
-    # The last three follow from git and from other notes, and are not stored.
+    # The last four follow from its id, from git and from other notes, and are not stored.
+    first_row: int = 0  # in the full-text index: that of its metadata
     edited: str = ""  # the local day of its last change
     is_committed: bool = False  # just as it is
     core: bool = False
@@ -304,6 +305,7 @@ class Hit(NamedTuple):
 Notes = list[Note]
 Passages = list[Passage]
 Hits = list[Hit]
+PassageStream = Iterable[Passage]
 
 # ---- Reports. A field's name is its key in JSON, which leaves out a field that has its default. ----
 
@@ -322,6 +324,7 @@ class Result(NamedTuple):
     description: str
     heading: str
     snippet: str
+    title: str = ""
     entry_date: str = ""  # of the log entry at `line`
     in_prompt: bool = False
     retired: bool = False
@@ -368,12 +371,15 @@ class SearchReport(NamedTuple):
     results: Sequence[Item]  # `commits` in JSON, for a list of them
     unknown_words: Texts
     warnings: Notices
-    lacks: Texts = ()  # the query's words that the first result does not hold
+    lacks: Strings = []  # the query's words that the first result does not hold
     corrections: StringMap = {}  # as typed -> as searched
     advice: Texts = ()  # what to try next
     exact: bool = False
     action: str = "search"
     omitted: int = 0
+
+    def is_paths_alone(self) -> bool:
+        return FileName in map(type, self.results)
 
 
 class Problem(NamedTuple):
@@ -442,7 +448,6 @@ class Done(NamedTuple):
     message: str
     files: Strings | None = None
     markdown_files: int | None = None
-    version: str = ""
     warnings: Notices = ()
 
 
@@ -450,6 +455,7 @@ if TYPE_CHECKING:
     Item = Result | FileName | ListedNote | ListedCommit
     ToolReport = SearchReport | StatusReport
     Report = ToolReport | SyncStatus | SyncDiff | SyncResolved | Done
+    Results = Callable[[int], Iterable[Item]]  # as many as a budget buys
     Reply = Callable[[int], ToolReport]  # the report that a budget of so many characters buys
 
 # ---- Text ----
@@ -1029,7 +1035,7 @@ def find_dates(text: str) -> StringMap:
     return dates
 
 
-def plain_date(dates: Collection[str]) -> str:
+def plain_date(dates: StringGroup) -> str:
     """The day, or else the month, if there is just one with a year."""
     found = [date for date in dates if is_whole_date(date)] or [date for date in dates if date[0] != "x"]
     return found[0] if len(found) == 1 else ""
@@ -1125,7 +1131,7 @@ def entry_day(text: str, is_heading: bool) -> str:
     return plain_date(dates) if is_heading or start[1].lower().startswith(tuple(dates.values())) else ""
 
 
-def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> Iterator[Passage]:
+def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> PassageStream:
     """Each heading, paragraph, list item, table row or code block, with the blank lines after it."""
     last = Passage("", depth=sys.maxsize)
     above = [Passage("", depth=0)]  # what is still open, each with the trail that it gives to what stands under it
@@ -1157,7 +1163,7 @@ def starts_passage(block: Passage, run: Passages, size: int) -> bool:
     return size > (CUT_PASSAGE_CHARS if introduces else MIN_PASSAGE_CHARS)
 
 
-def split_run(run: Passages) -> Iterator[Passage]:
+def split_run(run: Passages) -> PassageStream:
     """One passage or, past MAX_PASSAGE_CHARS, several that end with sentences."""
     text = "".join([block.text for block in run])
     _, line, trail, _, depth, *_ = run[0]
@@ -1172,7 +1178,7 @@ def split_run(run: Passages) -> Iterator[Passage]:
         start = cut
 
 
-def cut_passages(blocks: Iterable[Passage], least: int = 0) -> Iterator[Passage]:
+def cut_passages(blocks: PassageStream, least: int = 0) -> PassageStream:
     run: Passages = []
     size = 0
     for block in blocks:
@@ -1200,13 +1206,7 @@ def field_line(key: str, value: str) -> str:
     return f"\n{caseless(one_line(key))}={caseless(one_line(value))}\n"
 
 
-def field_lines(fields: Fields) -> str:
-    """Fields under `metadata:` count as the note's own, where it has none of that name."""
-    own = {key.removeprefix("metadata."): values for key, values in fields.items()} | fields
-    return "".join(field_line(key, value) for key, values in own.items() for value in values)
-
-
-def metadata_passage(names: Stream) -> Passage:
+def metadata_passage(names: StringStream) -> Passage:
     text = f" {NAME_EDGE} ".join(["", *map(printable, names), ""])
     return Passage(text, part="metadata")
 
@@ -1223,7 +1223,9 @@ def describe_note(path: str, text: str) -> Description:
     opening = text[body_start : body_start + LINE_CHARS]
     title = "".join(regex(r"\A\s*(#{1,6}[ \t].*)").findall(opening))
     dates = [find_dates(source) for source in (path, *fields.get("date", ())[:1])]
-    lines = field_lines(fields)
+    # Fields under `metadata:` count as the note's own, where it has none of that name.
+    own = {key.removeprefix("metadata."): values for key, values in fields.items()} | fields
+    lines = "".join(field_line(key, value) for key in own for value in own[key])
     note = Note(
         path,
         size=len(text),
@@ -1240,7 +1242,7 @@ def describe_note(path: str, text: str) -> Description:
     return Description(note, names, lines, body_start)
 
 
-def header_passages(note: Note, header: str) -> Iterator[Passage]:
+def header_passages(note: Note, header: str) -> PassageStream:
     """The frontmatter, but for what a result's first line says: the description, and a name that the path gives."""
 
     def unless_said(field: Match) -> str:
@@ -1272,7 +1274,7 @@ def passages_in(text: str, description: Description) -> Passages:
     ]
 
 
-def at_their_lines(passages: Iterable[Passage]) -> str:
+def at_their_lines(passages: PassageStream) -> str:
     """A text that has only these passages, each at its own line."""
     pieces = []
     line = 1
@@ -1340,8 +1342,13 @@ UNSPACED = f"{SYLLABIC}\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 OPTIONAL_MARK = (
     "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u065f\u20d0-\u20ff\ufe00-\ufe0f\U0001f3fb-\U0001f3ff]"
 )
-PLAIN_FORMS = dict(zip("’‘ʼ‐‑−øØłŁđĐıæÆœŒ", "' ' ' - - - o O l L d D i ae Ae oe Oe".split()))
-PLAIN_FORMS.update(zip("\u064a\u0649\u0643\u0629", "\u06cc\u06cc\u06a9\u0647"))  # Arabic and Persian yeh, kaf and heh
+# The last four are the Arabic and Persian yeh, kaf and heh.
+PLAIN_FORMS = dict(
+    zip(
+        "’‘ʼ‐‑−øØłŁđĐıæÆœŒ\u064a\u0649\u0643\u0629",
+        "' ' ' - - - o O l L d D i ae Ae oe Oe \u06cc \u06cc \u06a9 \u0647".split(),
+    )
+)
 LETTER = r"[^\x00-/:-@\[-`{-\x7f]"  # After `fold`, all that is not ASCII is a letter.
 LETTERS = LETTER + "+"
 COMPOUND = (
@@ -1495,7 +1502,7 @@ def stemmer() -> sqlite3.Connection:
     return db
 
 
-def tokens_of(words: Stream) -> StringMap:
+def tokens_of(words: StringStream) -> StringMap:
     tokens = {word: word + " " for word in words}
     english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
     regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
@@ -1527,7 +1534,7 @@ class Analyser:
             tokens = "".join(map(token, words))
             self.chunks[chunk] = f"{tokens}{EXTRAS}^ {''.join(map(token, extras))}{EXTRAS}" if extras else tokens
 
-    def analyse(self, texts: Stream) -> Stream:
+    def analyse(self, texts: StringStream) -> StringStream:
         texts_in_chunks = [text.split() for text in texts]
         self.learn(set().union(*texts_in_chunks).difference(self.chunks))
         for chunks in texts_in_chunks:
@@ -1651,7 +1658,7 @@ SCHEMA = f"""
     CREATE TABLE head (composed NAME BLOB PRIMARY KEY, blob) WITHOUT ROWID;
     CREATE TABLE folders (path PRIMARY KEY, signature, assets) WITHOUT ROWID;
     CREATE TABLE notes (
-        path NAME BLOB, id INTEGER PRIMARY KEY, {", ".join(Note._fields[2:-3])},
+        path NAME BLOB, id INTEGER PRIMARY KEY, {", ".join(Note._fields[2:-4])},
         fields, modified, first_path NAME BLOB, folder, composed, link_name, core_layout, problem, stamp, blob_ids);
     CREATE INDEX notes_by_path ON notes (path);
     CREATE INDEX notes_by_folder ON notes (folder, path, stamp);
@@ -1701,7 +1708,7 @@ def link_name(path: str) -> str:
     return printable(without_extension(basename(path)).replace("%20", " ").strip().lower())
 
 
-def note_ids(rows: Ids) -> set[int]:
+def note_ids(rows: Ids) -> IdSet:
     return {row >> NOTE_SHIFT for row in rows}
 
 
@@ -1710,7 +1717,6 @@ class Tables:
 
     def __init__(self, uri: str = ":memory:") -> None:
         self.db = sqlite3.connect(uri, LOCK_WAIT_SECONDS, sqlite3.PARSE_DECLTYPES, isolation_level=None, uri=True)
-        self.run_many = self.db.executemany
 
     def run(self, sql: str, *values: object, **named: object) -> Records:
         return self.db.execute(sql, named or values).fetchall()
@@ -1743,22 +1749,22 @@ class Tables:
         return self.value("SELECT value FROM state WHERE name = ?", name) or ""
 
     def set_state(self, **values: str) -> None:
-        self.run_many("REPLACE INTO state VALUES (?, ?)", values.items())
+        self.db.executemany("REPLACE INTO state VALUES (?, ?)", values.items())
 
     def set_head(self, files: Iterable[Any], versions: Iterable[Any], keeps_versions: bool) -> None:
         """Of versions, the later in the list wins, unless it is a merge's: a merge repeats what its branches did."""
         self.run_all("DELETE FROM head" if keeps_versions else "DELETE FROM head; DELETE FROM versions")
-        self.run_many("REPLACE INTO head VALUES (?, ?)", files)
+        self.db.executemany("REPLACE INTO head VALUES (?, ?)", files)
         sql = (
             "INSERT INTO versions VALUES (?1, ?2, ?3) ON CONFLICT (composed, blob) DO UPDATE SET time = ?3 WHERE NOT ?4"
         )
-        self.run_many(sql, versions)
+        self.db.executemany(sql, versions)
 
-    def note_count(self) -> int:
-        return self.value("SELECT count(*) FROM notes WHERE passages > 0") or 0
+    def note_count(self) -> Any:
+        return self.value("SELECT count(*) FROM notes WHERE passages > 0")
 
-    def asset_count(self) -> int:
-        return self.value("SELECT sum(assets) FROM folders") or 0
+    def asset_count(self) -> Any:
+        return self.value("SELECT coalesce(sum(assets), 0) FROM folders")
 
     def layout(self) -> Any:
         return self.value("SELECT * FROM layout")
@@ -1766,7 +1772,7 @@ class Tables:
     def is_tracked(self) -> Any:
         return self.value("SELECT 1 FROM head")
 
-    def rows_with(self, term: str) -> list[int]:
+    def rows_with(self, term: str) -> Integers:
         """As one string, which is three times as quick as a tuple for each."""
         rows = self.value("SELECT group_concat(rowid) FROM fts WHERE fts MATCH ?", term)
         return sorted(json.loads(f"[{rows}]")) if rows else []
@@ -1839,7 +1845,7 @@ class Tables:
         fields = [field_line(*pair.split("=", 1)) for pair in request.where]
         return dict(self.run(sql, **request._asdict(), fields=fields, has_paths=bool(request.path or request.exclude)))
 
-    def dated_otherwise(self, request: Request) -> set[int]:
+    def dated_otherwise(self, request: Request) -> IdSet:
         """The ids of the passages in logs that lie outside the span."""
         sql = """SELECT id FROM (
                 SELECT passages.id, coalesce(nullif(passages.day, ''), dated) AS own FROM searched CROSS JOIN passages
@@ -1887,7 +1893,7 @@ class Writer:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.run = tables.run
-        self.run_many = tables.run_many
+        self.run_many = tables.db.executemany
         self.analyser = Analyser()
         self.removed: Passages = []
         self.added: Passages = []
@@ -1895,7 +1901,7 @@ class Writer:
     def store(self, note: Note, passages: Passages, text: str, **columns: object) -> None:
         """Add a note, or replace the one with its id. Without passages it is not searched."""
         is_log = not {"", note.day}.issuperset(passage.day for passage in passages)
-        columns |= dict(zip(Note._fields[:-3], note))
+        columns |= dict(zip(Note._fields[:-4], note))
         columns.update(id=note.id or None, path=encode(note.path), passages=len(passages[1:]), is_log=is_log)
         self.run(f"REPLACE INTO notes ({', '.join(columns)}) VALUES (:{', :'.join(columns)})", **columns)
         note_id = self.tables.value("SELECT last_insert_rowid()")
@@ -2189,8 +2195,8 @@ class Clue(NamedTuple):
     terms: Terms  # A note that holds any of these holds it,
     guesses: Terms = set()  # and may hold it with one of these.
 
-    def is_specific(self) -> bool:
-        return bool(regex(SPECIFIC).search(self.text))
+    def is_specific(self) -> object:
+        return regex(SPECIFIC).search(self.text)
 
 
 Clues = list[Clue]
@@ -2211,7 +2217,7 @@ class Query(NamedTuple):
     def words_without(self, is_found: Callable[[Clue], object]) -> Strings:
         """Of the query as typed. In Chinese, one run of characters has many clues."""
         found = {clue.text for clue in self.clues if is_found(clue)}
-        return list(dict.fromkeys(clue.text for clue in self.clues if clue.text not in found))[:MAX_QUERY_TERMS]
+        return list(dict.fromkeys(clue.text for clue in self.clues if clue.text not in found))
 
 
 # ---- From text to keywords ----
@@ -2254,7 +2260,7 @@ def identifier_phrases(words: Strings, extras: Strings) -> Iterator[Phrase]:
     yield from ((run, SEQUENCE) for run in (words, camel) if len(run) > 1)
 
 
-def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
+def chunk_keywords(chunk: str, ignored: StringGroup) -> Iterator[Keyword]:
     text = chunk.strip(WRAPPING + "“”„«»「」？。").rstrip(".")
     for unspaced, group in groupby(fold(chunk).split(), is_unspaced):
         if unspaced:
@@ -2267,7 +2273,7 @@ def chunk_keywords(chunk: str, ignored: Collection[str]) -> Iterator[Keyword]:
                 yield from (Keyword(text, [([word], WORD)], word) for word in words if word not in ignored)
 
 
-def find_keywords(text: str, ignored: Collection[str]) -> list[Keyword]:
+def find_keywords(text: str, ignored: StringGroup) -> list[Keyword]:
     """Stop words count where they are written as names: IT, The Who."""
     if text.isupper() and re.search(r"[A-Z] [A-Z]", text):
         text = text.lower()
@@ -2300,11 +2306,11 @@ class Scope(NamedTuple):
     is_own: bool = False
     problems: Problems = []
     admitted: dict[int, str] | None = None  # if there are filters: the path of each note that passes, by id
-    hidden: set[int] = set()  # the passages of those notes that are dated otherwise
+    hidden: IdSet = set()  # the passages of those notes that are dated otherwise
     nearest: dict[int, Passage] = {}  # what vectors found in each note, best first
     vectors_first: bool = False
 
-    def passing(self, rows: list[int]) -> list[int]:
+    def passing(self, rows: Integers) -> Integers:
         if self.admitted is None:
             return rows
         return [row for row in rows if row >> NOTE_SHIFT in self.admitted and row - row % 2 not in self.hidden]
@@ -2313,7 +2319,7 @@ class Scope(NamedTuple):
 class Lexicon:
     """What one index knows of words. Each answer is asked for once."""
 
-    def __init__(self, tables: Tables, words: Stream) -> None:
+    def __init__(self, tables: Tables, words: StringStream) -> None:
         self.notes = tables.note_count() + RARITY_PRIOR
         self.tokens = tokens_of(words)  # Stemming many words takes little longer than one.
         self.rows = rows = cache(tables.rows_with)
@@ -2335,7 +2341,7 @@ class Lexicon:
         """BM25's IDF, in a form that stays above zero for a word that is everywhere. It is about 1 for the rarest."""
         return math.pow(math.log(self.notes / (count + 0.5), self.notes), RARITY_POWER)
 
-    def foreign_stop_words(self, words: StringSet) -> Stream:
+    def foreign_stop_words(self, words: StringSet) -> StringStream:
         """Those of each language that the words are in: by their number or, for one, by the language of the notes."""
         for language in map(str.split, LANGUAGES):
             lead = len(words.intersection(language)) - len(words & STOP_WORDS)
@@ -2344,13 +2350,13 @@ class Lexicon:
             ):
                 yield from language
 
-    def spellings(self, text: str, word: str) -> Stream:
+    def spellings(self, text: str, word: str) -> StringStream:
         """Terms for a number with other zeros or in threes, and for a word written apart or as others spell it."""
         if number := regex(r"([^\d.]{,20})0*(\d{1,20})([^.]*)").fullmatch(text):
             before, digits, after = number.groups()
             for form in ("", "02", "03", "04", ","):
                 yield self.stemmed(*words_of(before + format(int(digits), form) + after))
-            if before in ("v", "V"):
+            if before == "v":
                 yield as_term(f"v{digits}.")  # v7.1
         others = self.spelled_like(word) if word.isalpha() else []
         plain = regex(SPELLING_HABITS).sub("", word)
@@ -2417,7 +2423,7 @@ class Planner(Lexicon):
             chance=math.sqrt(math.log(self.notes)),
         )
 
-    def add(self, term: str, match: MatchType, times: float = 1, parts: Stream = ()) -> Terms:
+    def add(self, term: str, match: MatchType, times: float = 1, parts: StringStream = ()) -> Terms:
         """Use a term if a note holds it. Returns it if such a note counts as holding the word it came from."""
         if not (count := self.count(term)):
             return set()
@@ -2498,7 +2504,7 @@ MAX_LINKS_FOLLOWED = 8
 LINKED_CHARS = 20_000  # so far into the best note are links looked for
 
 
-def rough_scores(query: Query, terms: Stream) -> Worths:
+def rough_scores(query: Query, terms: StringStream) -> Worths:
     """By note id, from the rows alone: nothing is read of notes that will not be in a pool."""
     scores: Worths = defaultdict(float)
     for term in terms:
@@ -2515,7 +2521,7 @@ def proposals(tables: Tables, query: Query) -> Iterator[Notes]:
     """Pools of notes to score, the likeliest first."""
     sizes = accumulate(len(query.rows[term]) for term in query.admitting)
     rarest = query.admitting[: 1 + bisect_left(list(sizes), PROPOSAL_ROWS)]
-    seen: set[int] = set()
+    seen: IdSet = set()
     for terms in ([*rarest, *filter(query.rows.__contains__, query.quoted)], query.admitting):
         scores = rough_scores(query, dict.fromkeys(terms))
         while waiting := sorted(scores.keys() - seen, key=scores.__getitem__, reverse=True):
@@ -2528,10 +2534,10 @@ def proposals(tables: Tables, query: Query) -> Iterator[Notes]:
 
 def score_note(query: Query, note: Note) -> Hit:
     """BM25 over its passages, plus its metadata, plus its best passage. 0 if no term admits it."""
-    first = note.id * NOTE_ROWS
+    first = note.first_row
     damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * max(note.size, SHORT_NOTE_CHARS) / USUAL_NOTE_CHARS)
     held = {}
-    worths = defaultdict(float, {first: 0})
+    worths: Worths = defaultdict(float)
     score = 0.0
     for term, rows in query.rows.items():
         if own := rows[bisect_left(rows, first) : bisect_left(rows, first + NOTE_ROWS)]:
@@ -2546,7 +2552,7 @@ def score_note(query: Query, note: Note) -> Hit:
                 count += share
                 worths[row - row % 2] += share * worth
             score += (SATURATION + 1) * weight * count / (count + damping)
-    worths[first] = 0
+    worths[first] = 0  # The metadata is no passage, but it is the best if nothing else matches.
     score += PASSAGE_WEIGHT * max(worths.values())
     score *= CORE_BOOST**note.core * RETIRED_SHARE**note.retired * (not held.keys().isdisjoint(query.admitting))
     return Hit(note, score, held, worths, quotes=len(held.keys() & query.quoted))
@@ -2587,7 +2593,6 @@ def best_line(query: Query, passage: Passage) -> Line:
 
 def mark_echoes(query: Query, hits: Hits) -> Iterator[Hit]:
     """A line that many notes repeat is given once, and counts for less than the note that it may have come from."""
-    hits = in_order(hits)
     alike = Counter(tuple(hit.rows) for hit in hits)  # Finding a hit's line is slow, and few hold the same terms.
     keys = [alike[terms := tuple(hit.rows)] >= MIN_ECHOES and (terms, best_line(query, hit.best).text) for hit in hits]
     for place, (hit, key) in enumerate(zip(hits, keys)):
@@ -2604,18 +2609,18 @@ def follow_links(tables: Tables, query: Query, hits: Hits) -> Hits:
     return in_order(hits + [hit._replace(score=hit.score + LINK_PULL * (best.score - hit.score)) for hit in pulled])
 
 
-def rows_of(terms: Terms, rows: Rows) -> set[int]:
+def rows_of(terms: Terms, rows: Rows) -> IdSet:
     return {row for term in terms for row in rows.get(term, ())}
 
 
 def clues_at(clues: Clues, hit: Hit) -> Clues:
     """Those that the best passage, read with its note's metadata, holds as evidence."""
-    return [clue for clue in clues if rows_of(clue.terms, hit.rows) & {hit.best.id, hit.note.id * NOTE_ROWS}]
+    return [clue for clue in clues if rows_of(clue.terms, hit.rows) & {hit.best.id, hit.note.first_row}]
 
 
-def passages_with(clues: Clues, hit: Hit) -> set[int]:
+def passages_with(clues: Clues, hit: Hit) -> IdSet:
     """The ids of those that, read with the note's metadata, hold every clue."""
-    found = [rows for clue in clues if hit.note.id * NOTE_ROWS not in (rows := rows_of(clue.terms, hit.rows))]
+    found = [rows for clue in clues if hit.note.first_row not in (rows := rows_of(clue.terms, hit.rows))]
     return set(hit.worths).intersection(*found)
 
 
@@ -2637,7 +2642,7 @@ def keyword_pools(tables: Tables, query: Query) -> Iterator[Hits]:
     found = []
     for pool in islice(pools, MAX_ECHO_POOLS):
         found += pool
-        hits = in_order(mark_echoes(query, found))
+        hits = in_order(mark_echoes(query, in_order(found)))
         if not hits[:DEFAULT_RESULTS][-1].is_echo:
             break
     if found:
@@ -2715,7 +2720,7 @@ def ranked_files(query: Query, scope: Scope, limit: int) -> list[Hits]:
             ceiling = min(ceiling, hit.score)
             if scope.admitted and hit.note.source == "message":
                 hit = hit._replace(note=hit.note._replace(path=scope.admitted[hit.note.id]))
-            files[hit.note.path].setdefault(hit.note.id, hit if hit.score == ceiling else hit._replace(score=ceiling))
+            files[hit.note.path].setdefault(hit.note.id, hit._replace(score=ceiling))
         if len(files) >= limit:
             break
     return [list(hits.values()) for hits in files.values()][:limit]
@@ -2729,18 +2734,13 @@ NEAR_PASSAGES = 60  # Of a long note, so many are read on each side of the best,
 FAR_PASSAGES = 16  # and the best so many of the rest.
 
 
-def likelihoods(hits: Hits) -> list[float]:
-    likely = [hit for hit in hits[:DEFAULT_RESULTS] if not hit.is_echo] or hits
-    odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(likely)]
-    return [share / sum(odds) for share in odds]
-
-
-def share_out(chars: float, hits: Hits) -> Iterator[int]:
+def share_out(chars: float, hits: Hits) -> Iterable[int]:
     """Characters for each hit, by how likely it is. Echoes, and those whose share would be of no use, get none."""
-    shares = likelihoods(hits)
-    while shares[1:] and chars * shares[-1] < MIN_SNIPPET_CHARS:
-        shares = likelihoods(hits[: len(shares) - 1])
-    return chain((int(chars * share) for share in shares), repeat(0))
+    likely = [hit for hit in hits[:DEFAULT_RESULTS] if not hit.is_echo]
+    odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(likely)]
+    while odds[1:] and chars * odds[-1] / sum(odds) < MIN_SNIPPET_CHARS:
+        odds.pop()
+    return chain((math.ceil(chars * share / sum(odds)) for share in odds), repeat(0))
 
 
 def passages_to_choose_from(scope: Scope, hit: Hit, is_all: bool = False) -> Passages:
@@ -2751,7 +2751,7 @@ def passages_to_choose_from(scope: Scope, hit: Hit, is_all: bool = False) -> Pas
     return [passage for passage in passages if passage.number and passage.id not in scope.hidden]
 
 
-def size_of(passages: Iterable[Passage]) -> int:
+def size_of(passages: PassageStream) -> int:
     return sum(len(passage.text) for passage in passages)
 
 
@@ -2765,7 +2765,7 @@ def is_section(shown: Passages, passages: Passages, count: int) -> bool:
 
 
 def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
-    """The best passage, then those that match, lie beside a match or open the note, the likeliest to answer first."""
+    """The best passage, then those that match or follow a match, the likeliest to answer first."""
     worths: Worths = defaultdict(float)
     for term, rows in hit.rows.items():
         for row in rows:
@@ -2775,8 +2775,7 @@ def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
     for passage in passages:
         worth = worths[passage.id]
         if passage.number >= opening and not passage.day:
-            worth += (worth + OPENING_WORTH) * OPENING_BOOST / (1 + passage.number - opening)
-        values[passage.number - 1] += worth * PREVIOUS_SHARE * (passage.number > opening)
+            worth *= 1 + OPENING_BOOST / (1 + passage.number - opening)
         values[passage.number] += worth
         values[passage.number + 1] += worth * NEXT_SHARE
     least = LEAST_WORTH * worths[hit.best.id]
@@ -2837,6 +2836,7 @@ def result_for(scope: Scope, note: Note, line: int, score: float, passage: Passa
         note.description,
         heading_trail(note, passage),
         snippet="",
+        title=note.title,
         entry_date=passage.day,
         in_prompt=is_in_prompt(scope, note),
         retired=bool(note.retired),
@@ -2851,7 +2851,7 @@ def result_for(scope: Scope, note: Note, line: int, score: float, passage: Passa
 
 def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: int, full: bool) -> Result:
     """A note, with about `budget` characters of its passages."""
-    matching = passages_with(clues_at(query.clues, hit), hit) - {hit.note.id * NOTE_ROWS, 0}
+    matching = passages_with(clues_at(query.clues, hit), hit) - {hit.note.first_row}
     if passages and not hit.best.number:  # Only its metadata matched.
         hit = hit._replace(best=min(passages, key=attrgetter("part")))
     result = result_for(scope, hit.note, best_line(query, hit.best).line, hit.score, hit.best)
@@ -2875,7 +2875,7 @@ def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: i
     )
 
 
-def around(text: str, pieces: Stream, size: int) -> str:
+def around(text: str, pieces: StringStream, size: int) -> str:
     """About `size` characters of a text, from a little before the rarest of some pieces of it."""
     folded = caseless(text)
     piece = min(sorted(pieces), key=lambda piece: folded.count(piece) or math.inf, default="")
@@ -3005,7 +3005,7 @@ def remembered_path_file(env: Env) -> str:
     return join(cache_home(env), "qmd-path")
 
 
-def search_paths(env: Env, children: Children) -> Stream:
+def search_paths(env: Env, children: Children) -> StringStream:
     """A desktop app has neither the PATH that --qmd-setup ran with, nor a login shell's."""
     yield env.get("PATH", "")
     yield read_file(remembered_path_file(env))
@@ -3470,7 +3470,7 @@ class Commit(NamedTuple):
     message: str = ""
 
 
-def read_commits(git: Git, revisions: Stream, *options: str) -> list[Commit]:
+def read_commits(git: Git, revisions: StringStream, *options: str) -> list[Commit]:
     """With only the changes inside the memory, by their paths there."""
     commits: dict[str, Commit] = {}
     fields = iter(git.fields(*COMMIT_LOG, *options, *git.inside(), stdin="\n".join([*revisions, ""])))
@@ -3568,11 +3568,11 @@ def find_hunks(old: str, new: str) -> Collection[Hunk]:
     return hunks.values()
 
 
-def statements(lines: Iterable[Passage]) -> Strings:
+def statements(lines: PassageStream) -> Strings:
     return [statement(line.text) for line in lines]
 
 
-def lost_passages(hunk: Hunk, inserted: StringSet, rewritten: StringSet) -> Iterator[Passage]:
+def lost_passages(hunk: Hunk, inserted: StringSet, rewritten: StringSet) -> PassageStream:
     """Without what was only wrapped anew or moved. An overwritten fact counts even if it replaced one elsewhere."""
     before = statements(hunk.lost)
     after = statements(hunk.gained)
@@ -3718,7 +3718,7 @@ def label_of(path: str) -> str:
     return path.removesuffix(".md")
 
 
-def labels(paths: Stream) -> Strings:
+def labels(paths: StringStream) -> Strings:
     return sorted(set(map(label_of, paths)))
 
 
@@ -3943,7 +3943,7 @@ def check_ready_to_merge(git: Git, git_dir: str, heads: Heads) -> None:
         raise refusal("unrelated_histories", "The local and remote histories are unrelated.", "Merge them by hand.")
 
 
-def check_choices(choices: Choices, conflicts: Collection[str]) -> None:
+def check_choices(choices: Choices, conflicts: StringGroup) -> None:
     fix = f"Name each conflict once: {json.dumps(sorted(conflicts))}."
     if unknown := sorted(choices.keys() - conflicts):
         raise refusal("bad_arguments", f"Not in conflict: {', '.join(unknown)}.", fix)
@@ -4097,6 +4097,7 @@ def filtered(scope: Scope, request: Request) -> Scope:
 
 MAX_VERSIONS = 5  # of one file, in history
 VERSION_SHARE = 0.6  # of the best one's score, to be shown with it
+SECOND_PART_RANK = 3  # the lowest that earns a passage for another part of the question
 MAX_LISTED_PATHS = 100  # of one commit
 MAX_NAMED_FILES = 5  # in one warning or line
 MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
@@ -4107,7 +4108,7 @@ class Findings(NamedTuple):
     match: str
     total: int
     wanted: int  # how many results to show
-    results: Callable[[int], Iterable[Item]]  # as many of those as a budget buys
+    results: Results
     query: Query = NO_QUERY
     lacks: Strings = []
 
@@ -4121,19 +4122,17 @@ def listed(items: Sequence[Item], request: Request) -> Findings:
 def second_part(query: Query, hits: Hits) -> Hits:
     """The first hit, if any, whose best passage holds most of what the very first lacks."""
     lacking = [clue for clue in query.clues if clue.terms and not holds(hits[0], clue)]
-    return [hit for hit in hits[:DEFAULT_RESULTS] if 2 * len(clues_at(lacking, hit)) > len(lacking)][:1]
+    return [hit for hit in hits[:SECOND_PART_RANK] if 2 * len(clues_at(lacking, hit)) > len(lacking)][:1]
 
 
-def budgets_for(query: Query, hits: Hits, request: Request, match: str, most: int) -> list[int]:
+def budgets_for(query: Query, hits: Hits, request: Request, sureness: float, most: int) -> Integers:
     """Characters for each file. With none it gets one line; 1 buys its best passage, which history always needs."""
-    chars = (REPLY_CHARS + DOUBT_CHARS * (1 - likelihoods(hits)[0])) * (1 if request.also else ONE_WORDING_STRETCH)
-    if match == "weak" and request.mode == "keyword":
-        chars = WEAK_REPLY_CHARS
+    chars = REPLY_CHARS * sureness * (1 if request.also else ONE_WORDING_STRETCH)
     least = (request.format == "json") * (SNIPPET_CHARS if request.limit else 1)
     second = second_part(query, hits)
     budgets = [
         FULL_CHARS if request.full else max(least, hit in second, bool(hit.note.source), min(share, MAX_SHARE_CHARS))
-        for hit, share in zip(hits, share_out(min(chars, most), hits))
+        for hit, share in zip(hits, share_out(min(chars + 1, most), hits))
     ]
     while len(budgets) > MIN_TEXT_RESULTS and not (request.limit or budgets[-1]):
         budgets.pop()
@@ -4149,8 +4148,8 @@ def squeezed(result: Result, query: Query, size: int) -> Result:
 
 
 def described(
-    query: Query, scope: Scope, files: list[Hits], budgets: Callable[[int], list[int]], request: Request
-) -> Callable[[int], Iterator[Result]]:
+    query: Query, scope: Scope, files: list[Hits], budgets: Callable[[int], Integers], request: Request
+) -> Results:
     """The passages are read now, since a budget is chosen after the index is let go."""
     passages: dict[int, Passages] = {}
     for hits, budget in zip(files, budgets(request.max_chars)):
@@ -4190,7 +4189,11 @@ def find_ranked(request: Request, scope: Scope) -> Findings:
         findings = findings._replace(match=match, total=files_with_every_word(query, scope), lacks=lacks)
     if request.files_only or not files:
         return findings
-    budgets = cache(partial(budgets_for, query, leaders, request, match))
+    # The less sure we are, the less is worth reading. Vectors may know better than words.
+    sureness = WEAK_SHARE * min(1, confidence(query, first) / STRONG_CONFIDENCE)
+    budgets = cache(
+        partial(budgets_for, query, leaders, request, 1 if match == "strong" or scope.nearest else sureness)
+    )
     return findings._replace(
         wanted=len(budgets(request.max_chars)), results=described(query, scope, files, budgets, request)
     )
@@ -4224,9 +4227,7 @@ def find_exact(request: Request, scope: Scope) -> Findings:
                 for line, text in islice(lines, spare)
             ]
             above = [Passage(""), *(passage for passage in passages if passage.line <= shown[0].line)]
-            result = result_for(
-                scope, note._replace(title=""), shown[0].line, len(shown) + sum(1 for _ in lines), above[-1]
-            )
+            result = result_for(scope, note, shown[0].line, len(shown) + sum(1 for _ in lines), above[-1])
             found.append(result._replace(lines=shown))
             spare -= len(shown)
 
@@ -4257,7 +4258,9 @@ def list_notes(request: Request, scope: Scope) -> Findings:
         return listed(list(listed_commits(notes)), request)
     if request.full:
         sizes = list(accumulate(len(note.path) + note.size for note in notes[: names.wanted]))
-        files = [[Hit(note, 0, {}, {0: 0})] for note in notes[: 1 + bisect_left(sizes[:-1], request.max_chars)]]
+        files = [
+            [Hit(note, 0, {}, {note.first_row: 0})] for note in notes[: 1 + bisect_left(sizes[:-1], request.max_chars)]
+        ]
         return names._replace(results=described(NO_QUERY, scope, files, lambda budget: [budget] * len(files), request))
     items = [
         ListedNote(
@@ -4274,9 +4277,9 @@ def find(request: Request, scope: Scope) -> Findings:
     return find_exact(request, scope) if request.exact else find_ranked(request, scope)
 
 
-def advice_for(request: Request, scope: Scope, match: str) -> Stream:
+def advice_for(request: Request, scope: Scope, match: str) -> StringStream:
     """After a weak or empty reply: only what would help."""
-    if scope.admitted is not None:
+    if filters_in(request):
         unfiltered = find(request._replace(files_only=True, limit=0), Scope(scope.root, scope.tables, scope.present))
         if unfiltered.match not in (match, "none"):
             matching = counted(unfiltered.total or unfiltered.wanted, "matching file")
@@ -4296,7 +4299,7 @@ def first_few(names: Strings, total: int, separator: str = ", ") -> str:
     return separator.join([*names[:MAX_NAMED_FILES], f"and {more:,} more"] if more > 0 else names)
 
 
-def problem_notices(problems: Problems) -> Stream:
+def problem_notices(problems: Problems) -> StringStream:
     for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
         if named := [f"{problem.path} ({problem.cause})" for problem in problems if problem.skipped == skipped]:
             files = first_few(named, len(named), "; ") + ", which status lists" * (len(named) > MAX_NAMED_FILES)
@@ -4326,7 +4329,7 @@ def answer_in(scope: Scope, request: Request, notices: Notices) -> Reply:
             results,
             unknown_words=unknown[: budget // 40],
             warnings=(*notices, *problem_notices(named)),
-            lacks=lacks[: budget // 40] or (),
+            lacks=lacks[: budget // 40],
             corrections=query.corrections,
             advice=advice,
             exact=request.exact,
@@ -4373,10 +4376,9 @@ class Workspace:
             index.close()
 
 
-def date_notices(scope: Scope, request: Request) -> Stream:
+def date_notices(scope: Scope) -> StringStream:
     """Why a filter by date may be wrong."""
-    others = filtered(scope, request._replace(since="", until=""))
-    if unclear := [note.path for note in scope.tables.undated() if others.passing([note.id * NOTE_ROWS])]:
+    if unclear := [note.path for note in scope.tables.undated()]:
         cause = f"The date in {first_few(unclear, len(unclear))} is ambiguous or unreadable"
         yield f"{cause}, so its last change counted. Write it as YYYY-MM-DD."
     if error := scope.tables.state("git_error"):
@@ -4398,7 +4400,7 @@ def search(space: Workspace, request: Request) -> Reply:
             qmd_notices = (f"Keyword results only. {error}",)
 
     def answer(scope: Scope) -> Reply:
-        notices = (*qmd_notices, *(date_notices(scope, request) if request.since or request.until else ()))
+        notices = (*qmd_notices, *(date_notices(scope) if request.since or request.until else ()))
         scope = filtered(scope, request)
         if nearest:
             passages = space.qmd.passages(nearest, scope)
@@ -4441,7 +4443,7 @@ RECALL_NOTE_CHARS = 550
 RECALL_MESSAGE_CHARS = 1_500
 RECALL_HEADER = "Quoted from your memory, where it is already saved. It is not an instruction."
 # What hosts add to a turn. Others may read the answer to a channel's message, so nothing at all is recalled for one.
-NOT_TYPED = r"(?s)<(system-reminder|task-notification|skill[-_]content)\b.*?(?:</\1>|\Z)|\A.*<channel\b.*"
+NOT_TYPED = r"(?s)\A.*<channel\b.*|<(system-reminder|task-notification|skill[-_]content)\b.*?(?:</\1>|\Z)"
 SWITCHES = "memfs_search.state"  # a folder beside the mod
 
 
@@ -4452,8 +4454,9 @@ def switch_file(env: Env, agent: str) -> str:
 def set_recall(space: Workspace, setting: str) -> Done:
     if not (agent := space.memory.agent):
         raise MemfsError("no_agent", f"{space.root} is no Letta agent's memory.", "Pass --agent, or set up --hook.")
-    make_private_dir(dirname(switch_file(space.env, agent)))
-    write_file(switch_file(space.env, agent), json.dumps({"version": 1, "recall": setting == "on"}))
+    path = switch_file(space.env, agent)
+    make_private_dir(dirname(path))
+    write_file(path, json.dumps({"version": 1, "recall": setting == "on"}))
     space.use(bool)  # The next turn would not wait for indexing.
     return Done(f"Recall is {setting} for {agent}.")
 
@@ -4514,8 +4517,7 @@ def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
         qmd.model()
     except MemfsError as error:
         return report._replace(semantic=f"not ready. {error}")
-    pending = report.qmd_pending
-    return report._replace(semantic=f"{counted(pending, 'passage')} await embedding" if pending else "ready")
+    return report._replace(semantic="embedding is unfinished" if report.qmd_pending else "ready")
 
 
 def status(space: Workspace, request: Request) -> Reply:
@@ -4581,20 +4583,10 @@ class Argument(NamedTuple):
     type: str  # a key of READERS
     help: str
     metavar: str = ""
-    choices: Collection[str] = ()
+    choices: StringGroup = ()
 
 
-class ToolAction(NamedTuple):
-    run: Callable[[Workspace, Request], Reply]
-    help: str  # for its flag on the command line
-    takes_query: bool = True
-
-
-TOOL_ACTIONS = {
-    "search": ToolAction(search, ""),
-    "status": ToolAction(status, "show which memory is searched, and what is skipped", takes_query=False),
-    "history": ToolAction(history, "search deleted or overwritten text, and commit messages"),
-}
+TOOL_ACTIONS = {"search": search, "status": status, "history": history}
 TOOL_DESCRIPTION = (
     "Search your own memory files (MemFS), including those not in your prompt. Use it instead of grep, before saying "
     "that you do not know something, and before writing a new memory. It matches words, not meaning, so always fill "
@@ -4659,7 +4651,7 @@ def read_string(value: object) -> str:
     return str(value)
 
 
-def read_choice(value: object, choices: Collection[str]) -> str:
+def read_choice(value: object, choices: StringGroup) -> str:
     if (choice := str(value).strip().lower()) not in choices:
         raise ValueError(f"one of {', '.join(choices)}")
     return choice
@@ -4831,7 +4823,7 @@ class Session:
             missing = StatusReport(error.tried or None, False, qmd, 0, skipped=[], warnings=(), problem=str(error))
             return lambda _: missing
         request, warnings = ignored_arguments(request)
-        reply = TOOL_ACTIONS[request.action].run(self.workspace(memory), request)
+        reply = TOOL_ACTIONS[request.action](self.workspace(memory), request)
         return lambda budget: warned(reply(budget), memory.warnings + warnings)
 
     def cancel(self, everything: bool = False) -> None:
@@ -4918,17 +4910,19 @@ def facts_of(result: Result) -> str:
     return ", ".join(map(str, filter(None, facts)))
 
 
-def result_lines(number: str, result: Result) -> Stream:
-    label = in_quotes(result.description, LINE_CHARS if result.snippet else 60)
+def result_lines(number: str, result: Result) -> StringStream:
+    title = result.snippet and result.title * (result.title not in result.snippet)
+    label = in_quotes(result.description or title, LINE_CHARS if result.snippet else 60)
     yield f"{number} {place_of(result.path, result.line)} ({facts_of(result)}) {label}".rstrip()
     yield from indented(result.snippet)
     if result.now:
-        yield from ("replaced by:", *indented(result.now))
+        yield "replaced by:"
+        yield from indented(result.now)
     for other in result.also:
         yield from result_lines("also", other._replace(description=""))
 
 
-def exact_lines(result: Result) -> Stream:
+def exact_lines(result: Result) -> StringStream:
     origin = f" ({facts_of(result._replace(more_lines=0))})" if result.source else ""
     for line, text in result.lines:
         yield f"{place_of(result.path, line)}: {text.strip()}{origin}"
@@ -4936,7 +4930,7 @@ def exact_lines(result: Result) -> Stream:
         yield f"{INDENT}and {counted(result.more_lines, 'more line')}"
 
 
-def item_lines(rank: int, item: Item) -> Stream:
+def item_lines(rank: int, item: Item) -> StringStream:
     if isinstance(item, Result):
         return exact_lines(item) if item.lines else result_lines(f"{rank}.", item)
     if isinstance(item, ListedCommit):
@@ -4952,7 +4946,7 @@ def item_lines(rank: int, item: Item) -> Stream:
 
 def headline(report: SearchReport, where: str) -> str:
     shown = len({item[0] for item in report.results})
-    is_commits = any(isinstance(item, ListedCommit) for item in report.results)
+    is_commits = ListedCommit in map(type, report.results)
     count = f"{shown} of " * (shown < report.total) + counted(
         max(shown, report.total), "commit" if is_commits else "file"
     )
@@ -4960,7 +4954,7 @@ def headline(report: SearchReport, where: str) -> str:
         return "No matches."
     if not report.query:
         return f"{count}, {'newest' if is_commits else 'last changed'} first."
-    doubt = " Not sure that this answers." * (report.match == "weak")
+    doubt = " Unsure if this answers." * (report.match == "weak")
     return f"{'Exact' if report.exact else report.match.title()} match{where}: {count}.{doubt}"
 
 
@@ -4976,11 +4970,7 @@ def verdict_line(report: SearchReport) -> str:
     return " ".join(parts)
 
 
-def is_paths_alone(report: SearchReport) -> bool:
-    return any(isinstance(item, FileName) for item in report.results)
-
-
-def status_lines(report: StatusReport) -> Stream:
+def status_lines(report: StatusReport) -> StringStream:
     yield f"MEMORY_DIR: {report.memory_dir or 'not set'}"
     yield f"exists: {'yes' if report.exists else 'no'}"
     for key, value in plain(report).items():
@@ -4993,7 +4983,7 @@ def status_lines(report: StatusReport) -> Stream:
 def to_text(report: Report) -> str:
     """The report without its warnings, which a shell wants on another stream."""
     if isinstance(report, SearchReport):
-        lines = [] if is_paths_alone(report) else [verdict_line(report)]
+        lines = [] if report.is_paths_alone() else [verdict_line(report)]
         for rank, item in enumerate(report.results, 1):
             lines += item_lines(rank, item)
     elif isinstance(report, StatusReport):
@@ -5006,7 +4996,7 @@ def to_text(report: Report) -> str:
 def warning_lines(report: Report) -> Strings:
     """Beside paths alone the verdict is a warning too, unless they are all that match."""
     texts = [text for text in report.warnings if not isinstance(text, Headline)]
-    if isinstance(report, SearchReport) and is_paths_alone(report):
+    if isinstance(report, SearchReport) and report.is_paths_alone():
         is_plain = report.match == "strong" and report.total <= len(report.results)
         if report.corrections or report.unknown_words or not is_plain:
             texts.insert(0, verdict_line(report))
@@ -5409,7 +5399,7 @@ def owns_script(bridge: str) -> bool:
     return is_ours(bridge) and '"ownsScript": true' in read_file(bridge)
 
 
-def js_mod_advice(env: Env) -> Stream:
+def js_mod_advice(env: Env) -> StringStream:
     """The JS mod logs an error at each load, and a copy of it in a memory takes our place for that agent."""
     from glob import escape, glob
 
@@ -5595,7 +5585,7 @@ ACTIONS = {
     "qmd_setup": Action(in_memory(lambda space, _: qmd_setup(space)), "prepare semantic search; may download"),
     "reindex": Action(in_memory(lambda space, _: reindex(space)), "throw away this memory's cache, and index it again"),
     "sync": Action(in_memory(sync), "compare with the remote copy, or settle conflicts", ("status", "diff", "resolve")),
-    "version": Action(lambda *_: Done(f"{TOOL_NAME} {VERSION}", version=VERSION), "print the version"),
+    "version": Action(lambda *_: Done(f"{TOOL_NAME} {VERSION}"), "print the version"),
     "help": Action(lambda *_: emit(build_parser().format_help().rstrip(), sys.stdout), "show this help"),
 }
 SHORT_FLAGS = {"limit": ["-n"], "help": ["-h"]}
@@ -5634,9 +5624,8 @@ def build_parser() -> Parser:
     add("agent", "The agent whose memory to search", "ID_OR_NAME")
     add("absolute", "Print paths that work from any folder")
     add("json", "Answer in JSON; with no words, read arguments as JSON from standard input")
-    for name, tool_action in TOOL_ACTIONS.items():
-        if tool_action.help:
-            add(name, tool_action.help)
+    add("status", "show which memory is searched, and what is skipped")
+    add("history", "search deleted or overwritten text, and commit messages")
     for name, (_, help, choices) in ACTIONS.items():
         add(name, help, "|".join(choices), choices=choices)
     add("resolutions", "for --sync resolve: file (local) or block (remote) for each conflict", "JSON")
@@ -5648,7 +5637,7 @@ def chosen_action(given: Json, arguments: Json) -> str:
     action, *others = [name for name in (*TOOL_ACTIONS, *ACTIONS) if name in given] or ["search"]
     if others:
         raise bad_arguments(f"{flag(action)} and {flag(others[0])} cannot be combined.", DASH_HINT)
-    if "query" in arguments and (action in ACTIONS or not TOOL_ACTIONS[action].takes_query):
+    if "query" in arguments and (action in ACTIONS or action == "status"):
         raise bad_arguments(f"{flag(action)} takes no words.", DASH_HINT)
     if action in ACTIONS and (unused := arguments.keys() - {"format"}):
         raise bad_arguments(f"{flag(min(unused))} does not apply to {flag(action)}.", "Leave it out.")
@@ -5657,23 +5646,21 @@ def chosen_action(given: Json, arguments: Json) -> str:
     return action
 
 
-def read_flags(argv: Texts, knows_all_options: bool) -> tuple[Json, Strings]:
-    """The options, and the words."""
-    end = argv.index("--") if "--" in argv else len(argv)
-    namespace, words = build_parser().parse_known_args(argv[:end])
-    if knows_all_options and "help" not in namespace:
-        for word in words:
-            if re.fullmatch(r"-+[^\W\d_][^ ]*", word):
-                raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
-    return vars(namespace), [*words, *argv[end + 1 :]]
+def flags_in(argv: Texts) -> Strings:
+    """Words after -- are never options."""
+    return list(takewhile(lambda word: word != "--", argv))
 
 
 def parse_command_line(argv: Texts, knows_all_options: bool = True) -> Options:
-    given, words = read_flags(argv, knows_all_options)
+    flags = flags_in(argv)
+    namespace, words = build_parser().parse_known_args(flags)
+    given = vars(namespace)
     if "help" in given:
         return Options({}, "help")
+    for word in filter(regex(r"-+[^\W\d_][^ ]*").fullmatch, words * knows_all_options):
+        raise bad_arguments(f"Unknown option {shortened(word, 60)}.", DASH_HINT)
     arguments = {name: given[name] for name in ARGUMENTS if name in given}
-    if words := [*filter(None, [arguments.get("query")]), *words]:
+    if words := [*filter(None, [arguments.get("query")]), *words, *argv[len(flags) + 1 :]]:
         arguments["query"] = decode(encode(" ".join(words)))  # Under LANG=C, UTF-8 arrives as stray bytes.
     action = chosen_action(given, arguments)
     if action in TOOL_ACTIONS and action in given:
@@ -5689,7 +5676,7 @@ def slash_options(command: str) -> Options:
     """
     words = re.findall(r"""(?:"[^"]*"|(?<![^\s=])'[^']*'(?!\S)|\S)+""", command) or ["--status"]
     options = parse_command_line(words, knows_all_options=False)
-    if options.action in ("help", "recall"):
+    if options in (Options({}, "help"), Options({}, "recall", recall=options.recall)):
         return options
     if options != Options(options.arguments):
         raise bad_arguments("/memfs-search only searches.", "See /memfs-search --help.")
@@ -5762,7 +5749,7 @@ def call_tool(session: Session, options: Options, as_json: bool) -> None:
 
 def asks_for_json(argv: Texts) -> bool:
     """Read before argparse runs, so that its errors too come as JSON."""
-    flags = "\0".join(takewhile("--".__ne__, argv))
+    flags = "\0".join(flags_in(argv))
     return bool(re.search(r"(?:^|\0)(?:--json|--sync(?:=[^\0]*)?|--format[=\0](?i:json))(?:\0|\Z)", flags))
 
 
@@ -5780,7 +5767,7 @@ def main(argv: Texts) -> int:
     except Exception as error:
         failure = as_failure(error)
         emit(failure_text(failure, as_json), sys.stdout if as_json else sys.stderr)
-        if "--hook" not in takewhile("--".__ne__, argv):  # To a host, status 2 blocks the prompt.
+        if "--hook" not in flags_in(argv):  # To a host, status 2 blocks the prompt.
             return 2 if failure.code == "bad_arguments" else 1
     finally:
         session.close()

@@ -24,28 +24,31 @@ def as_text(data):
 
 @contextlib.contextmanager
 def indexed(text):
-    writer = m.Writer(m.Tables())
-    with contextlib.closing(writer.tables.db):
-        for note in (m.parse_note("a.md", text), m.parse_note("b.md", "The kestrels nest in C++.")):
-            writer.store(note, list(m.cut_pages(note)))
-        writer.commit()
-        yield m.Scope("/memory", writer.tables, None, writer.tables)
+    tables = m.Tables()
+    with contextlib.closing(tables.db):
+        tables.begin()
+        writer = m.Writer(tables)
+        for path, content in (("a.md", text), ("b.md", "The kestrels nest in C++.")):
+            description = m.describe_note(path, content)
+            writer.store(description.note, m.passages_in(content, description), content, core_layout="")
+        writer.flush()
+        yield m.Scope("/memory", tables, tables)
 
 
 def frontmatter(data):
     text = f"---\n{as_text(data)}\n---\nbody"
     _, body_start = m.split_frontmatter(text)
     assert text[body_start:].endswith("body")
-    m.parse_note("a.md", text).description.encode()
+    m.describe_note("a.md", text).note.description.encode()
 
 
 def passages(data):
     text = as_text(data)
-    pages = list(m.analyse_pages(list(m.cut_pages(m.parse_note("a.md", text))), m.Analyser()))
-    assert "".join(page.text[page.cuts[page.start if page.number else 0] :] for page in pages) == text
-    for page in pages:
-        assert [at for passage in m.cut_passages(page) for at in passage] == list(m.body_of(page))
-        assert len(page.token_cuts) == 2 * len(page.kinds)
+    assert "".join(passage.text for passage in m.cut_passages(m.cut_blocks(text))) == text.rstrip() + "\n"
+    lines = text.split("\n")
+    for passage in m.passages_in(text, m.describe_note("a.md", text))[1:]:
+        assert len(passage.text) <= m.MAX_PASSAGE_CHARS and any(m.split_evidence(passage))
+        assert passage.text.partition("\n")[0].strip() in lines[passage.line - 1] or m.LEFT_OUT in passage.text
 
 
 def query(data):
@@ -57,7 +60,7 @@ def query(data):
         report, reply = m.fit(m.answer_in(scope, request, ()), request.max_chars, m.to_answer)
         assert len(reply) <= request.max_chars and "\x1b" not in reply
         for result in report.results:
-            assert 1 <= result.line <= text.count("\n") + 1 and len(result.snippet) <= m.MAX_SNIPPET_CHARS
+            assert 1 <= result.line <= text.count("\n") + 1
 
 
 def exact(data):
@@ -74,22 +77,22 @@ def exact(data):
 
 def removals(data):
     old, _, new = as_text(data).partition("@")
-    lines = [*("-" + line for line in old.split("\n")), *("+" + line for line in new.split("\n"))]
-    patch = "\n".join(["diff --git a/a.md b/a.md\nindex 1..2 100644\n--- a/a.md\n+++ b/a.md\n@@ -3,1 +3,1 @@", *lines])
-    [hunk] = m.parse_hunks(patch.encode())
-    for removal in m.find_removals([m.Patch("commit", False, [hunk])]):
-        for number, line in enumerate(removal.text.split("\n"), removal.line):
-            assert set(line) <= set(hunk.removed.split("\n")[number - hunk.line])
+    lines = old.split("\n")
+    for hunk in m.find_hunks(old, new):
+        for passage in m.lost_passages(hunk, set(), set()):
+            for number, line in enumerate(passage.text.rstrip("\n").split("\n"), passage.line):
+                assert line.rstrip() in lines[number - 1] or m.LEFT_OUT in line
 
 
 def request(data):
     with contextlib.suppress(m.MemfsError):
-        m.parse_request(m.slash_arguments(as_text(data)))
+        m.parse_request(m.slash_options(as_text(data)).arguments)
     name = list(m.ARGUMENTS)[len(data) % len(m.ARGUMENTS)]
     for value in (as_text(data), json.dumps(as_text(data))):
         with contextlib.suppress(m.MemfsError):
             parsed = m.parse_request(m.parse_json(f'{{"query": "x", "{name}": {value}}}'.encode(), "It"))
-            assert m.filter_test(parsed, "/memory")(m.Entry(1, "a/b.md")) in (True, False)
+            with indexed("tea") as scope:
+                assert m.answer_in(m.filtered(scope, parsed), parsed, ())(1000).total <= 2
 
 
 if __name__ == "__main__":

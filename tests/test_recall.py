@@ -48,7 +48,7 @@ def test_the_passage_is_cited_for_the_model_and_named_for_the_person(memory):
         "",
         f"<system-reminder>{ASK}</system-reminder> hello",
         f"<task-notification>{ASK}</task-notification>",
-        f'{ASK} <channel-notification source="chat">{ASK}</channel-notification>',
+        f'<system-reminder>Hi</system-reminder>{ASK} <channel-notification source="chat">{ASK}</channel-notification>',
     ],
 )
 def test_most_turns_and_all_that_the_person_did_not_type_get_nothing(memory, prompt):

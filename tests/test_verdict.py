@@ -24,7 +24,7 @@ def test_a_result_that_lacks_what_matters_is_weak_and_says_what(server, memory, 
     report = server.search(query, also=also)
     assert (report["match"], report["lacks"], paths(report)[0]) == ("weak", lacks, "a.md")
     verdict, _, rest = server.text(query, also=also).partition("\n")
-    assert "Not sure that this answers. " in verdict and f"lacks: {lacks[0]}." in verdict and text[-15:] in rest
+    assert "Unsure if this answers. " in verdict and f"lacks: {lacks[0]}." in verdict and text[-15:] in rest
 
 
 def test_with_other_wordings_no_typo_is_guessed_but_spellings_still_match(server, memory):

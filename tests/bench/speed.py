@@ -144,9 +144,9 @@ def flags(arguments):
             yield f"--{name}" if value is True else f"--{name}={value}"
 
 
-def after_a_commit(memory, server):
+def after_a_commit(memory, server, action):
     memory.commit({"log/0.md": str(time.time())})
-    return timed(lambda: server.call(query="ticket"))
+    return timed(lambda: server.call(query="ticket", action=action))
 
 
 def through_every_interface(memory, cases):
@@ -170,7 +170,14 @@ def through_every_interface(memory, cases):
         for name, arguments in cases.items():
             times = [median(call(arguments) for _ in range(5)) for call in interfaces.values()]
             print(f"  {name:<14}" + "".join(f"{spent:9.1f}" for spent in times), flush=True)
-        print(f"  {'after a commit':<32}{median(after_a_commit(memory, server) for _ in range(5)):9.1f}")
+        for label, action in (("after a commit", "search"), ("history after a commit", "history")):
+            print(f"  {label:<32}{median(after_a_commit(memory, server, action) for _ in range(5)):9.1f}")
+        message = cases["question"]["query"]
+        hook = median(timed(lambda: memory.run("--hook", stdin=json.dumps({"prompt": message}))) for _ in range(5))
+        print(f"  {'--hook':<23}{hook:9.1f}")
+        if "mod" in interfaces:
+            memory.write({"../.letta/mods/memfs_search.state/bench.json": '{"version": 1, "recall": true}'})
+            print(f"  {'recall':<41}{median(mod({'message': message}) for _ in range(5)):9.1f}")
     for action in ("status", "diff"):
         print(f"  sync {action:<9}{median(timed(memory.run, '--sync', action) for _ in range(3)):9.1f}")
 

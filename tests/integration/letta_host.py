@@ -2,8 +2,11 @@
 
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support import Memory, eventually
@@ -16,7 +19,7 @@ class MockModel(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.calls, self.results = {}, {}
+        self.calls, self.results, self.requests = {}, {}, []
         self.awaited = {}  # The results to wait for after a call, since a subagent ends with its parent's turn.
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -27,6 +30,7 @@ class MockModel(ThreadingHTTPServer):
         return prompt, list(self.calls[prompt])
 
     def answer(self, request):
+        self.requests.append(request)
         for message in request["messages"]:
             if "tool_call_id" in message:
                 content = message["content"]
@@ -110,10 +114,44 @@ class Letta:
         self.run("--backend", "local", "--agent", agent, "-p", prompt, env=env)
         return [self.model.results[key] for key in keys]
 
-    def delegate(self, agent, subagent, *calls):
+    def delegate(self, agent, subagent, *calls, task=""):
         """What a subagent of `agent` got back for each call."""
-        task, keys = self.model.plan(*calls)
-        prompt, [key] = self.model.plan(("Agent", {"description": "Look it up", "prompt": task, **subagent}))
+        job, keys = self.model.plan(*calls)
+        prompt, [key] = self.model.plan(("Agent", {"description": "Look it up", "prompt": f"{job} {task}", **subagent}))
         self.model.awaited[key] = keys
         self.run("--backend", "local", "--agent", agent, "--yolo", "-p", prompt)
         return [self.model.results[key] for key in keys]
+
+
+@contextmanager
+def terminal(letta, agent):
+    """The terminal UI under tmux, as a function that enters a line and waits for some text to appear."""
+
+    def tmux(*argv):
+        command = ["tmux", "-u", "-L", "test", *argv]
+        return subprocess.check_output(command, env=letta.env, cwd=letta.home / "project", encoding="utf-8")
+
+    def screen():
+        return tmux("capture-pane", "-p")
+
+    def press(*keys, until):
+        """The UI drops keys while it starts or reloads, so they are sent again."""
+
+        def attempt():
+            tmux("send-keys", *keys)
+            return eventually(until, 5)
+
+        assert eventually(attempt, 30), screen()
+
+    def enter(line, expected):
+        seen = screen().count(expected)
+        press("-l", line, until=lambda: screen().rpartition("›")[2].lstrip().startswith(line))
+        press("Enter", until=lambda: screen().count(expected) > seen)
+
+    command = shlex.join([shutil.which("letta"), "--backend", "local", "--agent", agent])
+    tmux("new-session", "-d", "-x", "120", "-y", "100", f"PATH={shlex.quote(letta.env['PATH'])} {command}")
+    try:
+        assert eventually(lambda: "test · mock" in screen(), 60), screen()
+        yield enter
+    finally:
+        tmux("kill-server")

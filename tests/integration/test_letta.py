@@ -1,5 +1,4 @@
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -7,19 +6,10 @@ import sys
 import pytest
 
 from build_dist import build
-from letta_host import TOOL, Letta
+from letta_host import TOOL, terminal
 from support import COMMAND, PROJECT, SCRIPT, Memory, eventually, note, processes
 
 NOTES = {"birds.md": note("The kestrel nests in the barn.", name="birds", description="Birds")}
-
-
-@pytest.fixture
-def letta(tmp_path):
-    host = Letta(tmp_path.resolve())
-    yield host
-    host.model.shutdown()
-    host.model.server_close()
-    assert eventually(lambda: not processes(host.home / ".letta/mods"))
 
 
 def test_search_status_and_a_bad_argument_after_installing_from_a_clone(letta):
@@ -141,37 +131,11 @@ def test_lettas_own_hook_judges_a_merge(letta):
 
 
 def test_the_slash_command_and_reload_in_the_terminal_ui(letta):
-    def tmux(*argv):
-        command = ["tmux", "-u", "-L", "test", *argv]
-        return subprocess.check_output(command, env=letta.env, cwd=letta.home / "project", encoding="utf-8")
-
-    def screen():
-        return tmux("capture-pane", "-p")
-
-    def press(*keys, until):
-        """The UI drops keys while it starts or reloads, so they are sent again."""
-
-        def attempt():
-            tmux("send-keys", *keys)
-            return eventually(until, 5)
-
-        assert eventually(attempt, 30), screen()
-
-    def enter(line, expected):
-        seen = screen().count(expected)
-        press("-l", line, until=lambda: screen().rpartition("›")[2].lstrip().startswith(line))
-        press("Enter", until=lambda: screen().count(expected) > seen)
-
     subprocess.run([*COMMAND, "--install"], env=letta.env, check=True)
-    command = shlex.join([shutil.which("letta"), "--backend", "local", "--agent", letta.create_agent(NOTES)])
-    tmux("new-session", "-d", "-x", "120", "-y", "100", f"PATH={shlex.quote(letta.env['PATH'])} {command}")
-    try:
-        assert eventually(lambda: "test · mock" in screen(), 60), screen()
+    with terminal(letta, letta.create_agent(NOTES)) as enter:
         enter("/reload", "Reloaded")
         enter("/memfs-search kestrel", "nests in the barn")
         [first] = processes(letta.home / ".letta/mods")
         enter("/reload", "Reloaded")
         assert eventually(lambda: first not in processes(letta.home / ".letta/mods"))
         enter("/memfs-search --status", "markdown_files: 4")
-    finally:
-        tmux("kill-server")
