@@ -105,7 +105,7 @@ MAX_PASSAGE_CHARS = 600
 CUT_PASSAGE_CHARS = 380  # A longer block is cut into pieces of about this size.
 TEXT_DEPTH = 7  # deeper than any heading
 SNIPPET_CHARS = 600
-MAX_SHARE_CHARS = 2_000  # of one result
+MAX_SHARE_CHARS = 1_600  # of one result
 LINE_CHARS = 200  # of an exact match, or a description
 FULL_CHARS = 6_000
 
@@ -163,11 +163,11 @@ SECOND_RECALL_SHARE = 0.7  # of the best score
 # What a passage is worth to a snippet.
 SPREAD_POWER = 0.9  # A word that is all over a note does not point at the answer in it.
 OPENING_BOOST = 3.0  # A note says what matters first.
-NEXT_SHARE = 0.35  # of its worth passes to the next passage, which may hold the answer
+NEXT_SHARE = 0.2  # of its worth passes to the next passage, which may hold the answer
 LEAST_WORTH = 0.3  # of the best passage's, to be worth reading
 
 # How a reply spends its characters.
-REPLY_CHARS = 1_600  # on snippets
+REPLY_CHARS = 1_580  # on snippets
 ONE_WORDING_STRETCH = 1.6  # One wording finds the answer's passage less surely than several.
 WEAK_SHARE = 0.5  # of that, at most, for a weak match
 MIN_SNIPPET_CHARS = 120  # With a smaller share, a result gets one line.
@@ -1008,11 +1008,12 @@ SPOKEN_DATES = (
 )
 RELATIVE_DATE = r"""(?xi) \b (?:
     today | yesterday | day\ before\ yesterday | last\ \w{3,6}day
-    | (?: (?P<reach> last | past | this )\ )? (?: (?P<count> \d{1,5} | an? | one | two | three )\ ? )?
-      (?P<unit> (?:hour|day|week|month|year)s? | (?<=\d)[hdwy] ) (?P<ago> \ ago )?
-) \b"""
+    | (?: (?P<reach> last | past | this )\ )?
+      (?: (?P<count> \d{1,5} | an? | one | two | three | four | five | six )\ ? )?
+      (?P<unit> (?:hour|day|week|month|year)s? | (?<=\d)[hdwy] ) (?(count) (?P<ago> \ ago )? )
+) \b (?!\ of\b)"""
 DAYS_BACK = {"today": 0, "yesterday": 1, "day before yesterday": 2}
-COUNTS = {"": 1, "a": 1, "an": 1, "one": 1, "two": 2, "three": 3}
+COUNTS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6}
 UNIT_DAYS = {"h": 1 / 24, "d": 1, "w": 7, "m": 31, "y": 365}
 
 
@@ -1046,12 +1047,13 @@ def relative_days(phrase: Match) -> Strings:
     from datetime import datetime, timedelta
 
     now = datetime.now()
+    said = phrase[0].lower()
     reach, count, unit, ago = map(str.lower, phrase.groups(""))
     named = {f"last {now - timedelta(back):%A}".lower(): back for back in range(1, 8)} | DAYS_BACK
     named |= {"this week": now.weekday(), "this month": now.day - 1, "this year": now.timetuple().tm_yday - 1}
     length = UNIT_DAYS.get(unit[:1], 1)
-    back = named.get(phrase[0].lower(), int(COUNTS.get(count, count)) * length)
-    if not (reach or ago or len(unit) == 1 or phrase[0].lower() in named):
+    back = named.get(said, (int(count) if count.isdigit() else COUNTS.get(count, 1)) * length)
+    if not (reach or ago or len(unit) == 1 or said in named):
         return []
     first = now - timedelta(min(back, 36_500))
     return [
@@ -1556,17 +1558,18 @@ class Folder(NamedTuple):
     problems: Problems
 
 
-def link_problem(root: bytes, path: bytes, assets: bool) -> str:
+def link_problem(root: str, path: str, assets: bool) -> str:
     """Why a symlink is worth a warning. None is followed, but most that stay inside lose nothing by that."""
     link = join(root, path)
-    if not (assets or is_note_name(decode(path)) or isdir(link) or is_link(realpath(link))):
+    real = realpath(link)
+    if not (assets or is_note_name(path) or isdir(link) or is_link(real)):
         return ""
     if not exists(link):
         return "a broken symlink"
-    if not is_inside(decode(realpath(link)), decode(realpath(root))):
+    if not is_inside(real, realpath(root)):
         return "a symlink that leads out of the memory"
-    target = slashed(decode(os.path.relpath(realpath(link), realpath(root))))
-    if target == "." or decode(path).startswith(target + "/"):
+    target = slashed(os.path.relpath(real, realpath(root)))
+    if target == "." or path.startswith(target + "/"):
         return "a symlink loop"
     is_searched = not is_hidden(target) and (isdir(link) or assets or is_note_name(target))
     return "" if is_searched else "a symlink to a file that is not memory"
@@ -1602,7 +1605,7 @@ def walk(root: bytes, assets: bool) -> Iterator[Folder]:
             path = folder + name
             mode, *_ = stamps.pop(name)
             if is_link(root + b"/" + path):
-                problems.append(Problem(decode(path), link_problem(root, path, assets)))
+                problems.append(Problem(decode(path), link_problem(os.fsdecode(root), os.fsdecode(path), assets)))
             elif S_ISDIR(mode):
                 pending.append(path + b"/")
             elif assets or is_note_name(decode(path)):
@@ -2594,7 +2597,7 @@ def best_line(query: Query, passage: Passage) -> Line:
 def mark_echoes(query: Query, hits: Hits) -> Iterator[Hit]:
     """A line that many notes repeat is given once, and counts for less than the note that it may have come from."""
     alike = Counter(tuple(hit.rows) for hit in hits)  # Finding a hit's line is slow, and few hold the same terms.
-    keys = [alike[terms := tuple(hit.rows)] >= MIN_ECHOES and (terms, best_line(query, hit.best).text) for hit in hits]
+    keys = [alike[tuple(hit.rows)] >= MIN_ECHOES and (*hit.rows, best_line(query, hit.best).text) for hit in hits]
     for place, (hit, key) in enumerate(zip(hits, keys)):
         is_repeated = key and keys.count(key) >= MIN_ECHOES and not hit.note.source
         yield hit._replace(score=hit.score * ECHO_SHARE, is_echo=key in keys[:place]) if is_repeated else hit
@@ -2668,8 +2671,11 @@ def coverage(clues: Clues, hit: Hit) -> float:
 def confidence(query: Query, hit: Hit, power: float = 1) -> float:
     """How sure we are that a hit answers: its score, times the share of the question that it holds, names aside."""
     asked = set().union(*(clue.terms for clue in query.clues))
-    # A wording that only repeats part of the query would be covered by anything on the subject.
-    wordings = [query.clues, *(clues for clues in query.also if not all(clue.terms & asked for clue in clues))]
+    # A wording of one word, or one that only repeats part of the query, would be covered by too much.
+    wordings = [
+        query.clues,
+        *(clues for clues in query.also if clues[1:] and not all(clue.terms & asked for clue in clues)),
+    ]
     shares = [coverage([clue for clue in clues if not clue.is_specific()] or clues, hit) for clues in wordings]
     return hit.score * math.pow(sum(shares) / len(shares) / query.chance, power)
 
@@ -3199,15 +3205,23 @@ QMD_FEW_PENDING = 64  # A call waits for so many passages, but not for a backlog
 EMBED_WAIT_SECONDS = 7
 
 
-def documents_of(tables: Tables, note_id: int) -> Iterator[Pair]:
-    """What is embedded for each passage, and its name, which is its hash: an unchanged passage keeps its vector."""
+class Document(NamedTuple):
+    """What is embedded for a passage."""
+
+    name: str  # its hash, so that an unchanged passage keeps its vector
+    text: str
+    number: int
+
+
+def documents_of(tables: Tables, note_id: int) -> Iterator[Document]:
     import hashlib
 
     [note] = tables.notes([note_id])
     subject = note.description[:LINE_CHARS] or re.sub("[-_]", " ", link_name(note.path))
-    for passage in tables.passages_of(note_id)[1:] if is_note_name(note.path) else ():
-        document = f"# {one_line(subject + ' ' + heading_trail(note, passage))}\n{passage.text.strip()}\n"
-        yield hashlib.sha256(encode(document)).hexdigest()[:24] + ".md", document
+    for passage in tables.passages_of(note_id):
+        if passage.part == "body" and is_note_name(note.path):
+            text = f"# {one_line(subject + ' ' + heading_trail(note, passage))}\n{passage.text.strip()}\n"
+            yield Document(hashlib.sha256(encode(text)).hexdigest()[:24] + ".md", text, passage.number)
 
 
 class QmdServer:
@@ -3271,7 +3285,7 @@ class Qmd:
         self.server: QmdServer | None = None
         self.worker: Thread | None = None
         self.worker_error: Exception | None = None
-        self.documents: dict[str, list[Pair]] = {}  # by the version of a note
+        self.documents: dict[str, list[Document]] = {}  # by the version of a note
         self.wanted: StringMap = {}
 
     def survey(self, scope: Scope) -> dict[str, int]:
@@ -3281,7 +3295,7 @@ class Qmd:
             self.documents = {
                 key: self.documents.get(key) or list(documents_of(scope.tables, notes[key])) for key in notes
             }
-            self.wanted = dict(chain(*self.documents.values()))
+            self.wanted = {name: text for name, text, _ in chain(*self.documents.values())}
         return notes
 
     def pending(self) -> int:
@@ -3348,12 +3362,12 @@ class Qmd:
 
     def passages(self, names: Strings, scope: Scope) -> dict[int, Passage]:
         """The nearest in each note that passes the filters. One that is no longer in any note is left out."""
-        ranks = {name: rank for rank, name in enumerate(names)}
+        notes = self.survey(scope)
         places = [
-            (ranks[name], note_id, number)
-            for key, note_id in self.survey(scope).items()
-            for number, (name, _) in enumerate(self.documents[key], 1)
-            if name in ranks
+            (names.index(name), notes[key], number)
+            for key in notes
+            for name, _, number in self.documents[key]
+            if name in names
         ]
         nearest: dict[int, Passage] = {}
         for _, note_id, number in sorted(places):
@@ -3491,7 +3505,7 @@ def read_commits(git: Git, revisions: StringStream, *options: str) -> list[Commi
 def shallow_notices(root: str) -> Notices:
     text = "This is a shallow clone: older commits, and their dates, are unknown. To get them: git fetch --unshallow"
     top = repository_around(realpath(root))
-    return (text,) if top and exists(join(git_folders(top)[1], "shallow")) else ()
+    return (text,) if exists(join(git_folders(top)[1], "shallow")) else ()
 
 
 def read_head(git: Git, tables: Tables) -> None:
@@ -3601,15 +3615,15 @@ class Chronicle(Writer):
         """Commits are only ever added, and the edits that are not yet committed come last."""
         edits = [edit for edit in present.edits() if self.is_searched(edit[0])]
         state = present.state("signature") + digest_of(ascii(edits).encode())
-        is_complete = not self.tables.state("problem")
-        if is_complete and self.tables.state("state") == state:
+        problem = self.tables.state("problem")
+        if not problem and self.tables.state("state") == state:
             return
         for note in self.tables.notes_where("source = 'uncommitted'"):
             self.remove(note.id)
         self.flush()
         commits = self.git.run(*LISTING, *self.git.inside()).splitlines()
         read = self.tables.state("commits").splitlines()
-        if read != commits[: len(read)] or not is_complete:
+        if read != commits[: len(read)] or problem:
             self.clear()
             read = []
         self.tables.set_state(state="")
@@ -4115,8 +4129,9 @@ class Findings(NamedTuple):
 
 def listed(items: Sequence[Item], request: Request) -> Findings:
     shown = items[: request.limit or None]
-    match = "strong" if items else "none"
-    return Findings(match, len(items), len(shown), lambda budget: shown[: budget // MIN_ITEM_CHARS])
+    return Findings(
+        "strong" if items else "none", len(items), len(shown), lambda budget: shown[: budget // MIN_ITEM_CHARS]
+    )
 
 
 def second_part(query: Query, hits: Hits) -> Hits:
@@ -4182,21 +4197,21 @@ def find_ranked(request: Request, scope: Scope) -> Findings:
     files = ranked_files(query, scope, max(request.limit, DEFAULT_RESULTS))
     leaders = [hits[0] for hits in files]
     findings = listed([FileName(hit.note.path) for hit in leaders], request)._replace(query=query)
-    if files:
-        first = leaders[0]._replace(score=score_note(query, leaders[0].note).score)  # The verdict goes by words alone.
-        lacks = query.words_without(partial(holds, first))
-        match = "strong" if is_strong(query, first, lacks) else "weak"
-        findings = findings._replace(match=match, total=files_with_every_word(query, scope), lacks=lacks)
-    if request.files_only or not files:
+    if not files:
+        return findings
+    first = leaders[0]._replace(score=score_note(query, leaders[0].note).score)  # The verdict goes by words alone.
+    lacks = query.words_without(partial(holds, first))
+    is_sure = is_strong(query, first, lacks)
+    findings = findings._replace(
+        match="strong" if is_sure else "weak", total=files_with_every_word(query, scope), lacks=lacks
+    )
+    if request.files_only:
         return findings
     # The less sure we are, the less is worth reading. Vectors may know better than words.
-    sureness = WEAK_SHARE * min(1, confidence(query, first) / STRONG_CONFIDENCE)
-    budgets = cache(
-        partial(budgets_for, query, leaders, request, 1 if match == "strong" or scope.nearest else sureness)
-    )
-    return findings._replace(
-        wanted=len(budgets(request.max_chars)), results=described(query, scope, files, budgets, request)
-    )
+    sureness = 1 if is_sure or scope.nearest else WEAK_SHARE * min(1, confidence(query, first) / STRONG_CONFIDENCE)
+    budgets = partial(budgets_for, query, leaders, request, sureness)
+    results = described(query, scope, files, budgets, request)
+    return findings._replace(wanted=len(budgets(request.max_chars)), results=results)
 
 
 def notes_that_may_hold(literal: str, scope: Scope) -> Notes:
@@ -4250,7 +4265,7 @@ def listed_commits(changes: Notes) -> Iterator[ListedCommit]:
 
 
 def list_notes(request: Request, scope: Scope) -> Findings:
-    notes = [note for note in scope.tables.last_changed() if scope.admitted is None or note.id in scope.admitted]
+    notes = [note for note in scope.tables.last_changed() if scope.passing([note.first_row])]
     names = listed(list(dict.fromkeys(FileName(note.path) for note in notes)), request)
     if request.files_only:
         return names
@@ -5381,8 +5396,15 @@ def bridge_source(script: str, python: str = "python3", owns_script: bool = Fals
     """`script` is absolute for a loose mod, which runs from a cached copy, and relative for a package."""
     tool = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": tool_schema()}
     pythons = list(dict.fromkeys([python, "python3", "python", "py"]))
-    config = {"script": script, "ownsScript": owns_script, "pythons": pythons, "maxBytes": MAX_REQUEST_BYTES - 100}
-    config.update(switches=SWITCHES, recallMs=RECALL_MILLISECONDS, tool=tool)
+    config = {
+        "script": script,
+        "ownsScript": owns_script,
+        "pythons": pythons,
+        "maxBytes": MAX_REQUEST_BYTES - 100,
+        "switches": SWITCHES,
+        "recallMs": RECALL_MILLISECONDS,
+        "tool": tool,
+    }
     return f"// {MARK}" + BRIDGE.replace("__CONFIG__", json.dumps(config))
 
 

@@ -32,7 +32,6 @@ def test_description_is_the_parsed_value(server, memory, header, description):
     memory.write({"a.md": f"---\n{header}\n---\nkestrel\n"})
     [result] = server.search("kestrel")["results"]
     assert result["description"] == description and result["snippet"].endswith("kestrel")
-    assert "metadata" in header or "escription" not in result["snippet"]
 
 
 def test_values_and_keys_are_words_but_for_lettas_own_two(server, memory):

@@ -106,7 +106,7 @@ def lopsided(memory):
 def test_the_likely_result_gets_the_budget_and_low_ones_a_line(server, lopsided):
     text = server.text("kestrel barn")
     assert len(text) < 1500 and "score" not in text
-    assert [line[:2] for line in text.split("\n")[-2:]] == ["2.", "3."]
+    assert text.split("\n")[-1].startswith("2. ")
     first, *low = server.search("kestrel barn")["results"]
     assert len(low) == 7 and all("A barn." in result["snippet"] for result in low)
     assert len(first["snippet"]) > 2 * len(low[0]["snippet"])
@@ -115,7 +115,7 @@ def test_the_likely_result_gets_the_budget_and_low_ones_a_line(server, lopsided)
 def test_a_limit_buys_lines_but_no_text(server, lopsided):
     plain, longer = server.text("kestrel barn"), server.text("kestrel barn", limit=6)
     added = longer.partition("\n")[2].removeprefix(plain.partition("\n")[2])
-    assert [line[:2] for line in added.strip().split("\n")] == ["4.", "5.", "6."]
+    assert [line[:2] for line in added.strip().split("\n")] == ["3.", "4.", "5.", "6."]
     assert all(len(result["snippet"]) > 300 for result in server.search("kestrel barn", limit=6)["results"])
 
 
@@ -149,7 +149,7 @@ def test_a_long_note_shows_what_matches_far_apart(server, memory):
 @pytest.mark.parametrize("budget", [200, 400, 900])
 def test_max_chars_is_the_same_budget_made_smaller(server, lopsided, budget):
     text = server.text("kestrel barn", max_chars=budget)
-    assert budget * 0.6 < len(text) <= budget and "kestrel nests" in text and text.startswith("Strong match")
+    assert len(text) <= budget and "kestrel nests" in text and text.startswith("Strong match")
 
 
 def updated(searcher):

@@ -55,7 +55,7 @@ def test_a_query_takes_the_same(server, memory):
     assert {query: server.find(query)[0] for query in asked} == {
         query: f"{day(back)}.md" for query, back in asked.items()
     }
-    assert server.find("24h race") == ["2024-03-02.md"]
+    assert server.find("it came many days ago") == server.find("24h race") == ["2024-03-02.md"]
 
 
 @pytest.mark.posix

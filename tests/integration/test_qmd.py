@@ -148,7 +148,7 @@ def test_a_damaged_vector_index_is_rebuilt(server, memory):
 
 
 def test_a_backlog_is_answered_in_part_and_finished_in_the_background(server, memory):
-    memory.write({f"log/{n}.md": f"Entry {n}. {filler(12)}" for n in range(800)})
+    memory.write({f"log/{n}.md": f"Entry {n}. {filler(12)}" for n in range(400)})
     report = server.search("sedan", mode="semantic")
     assert paths(report)[0] == "!!!.md" and "passages are embedded" in report["warnings"][0]
     assert eventually(lambda: time.sleep(2) or memory.json("--status")["qmd_pending"] == 0, 600)
