@@ -105,9 +105,10 @@ MAX_PASSAGE_CHARS = 600
 CUT_PASSAGE_CHARS = 380  # A longer block is cut into pieces of about this size.
 TEXT_DEPTH = 7  # deeper than any heading
 SNIPPET_CHARS = 600
+JSON_SHARE_CHARS = 850  # Whole passages leave some of it unused, and 600 are promised.
 MAX_SHARE_CHARS = 1_600  # of one result
 LINE_CHARS = 200  # of an exact match, or a description
-FULL_CHARS = 6_000
+FULL_CHARS = 5_980  # 6,000 with the marks of a cut
 
 # ---- Weights ----
 
@@ -155,25 +156,25 @@ LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its s
 STRONG_CONFIDENCE = 1.71
 UNKNOWN_WEIGHT = 1.7  # A word that no note holds says more than any that one does.
 PASSAGE_SHARE = 0.3  # of a word's credit is for being in the best passage, and the rest for being in the note
-RECALL_CONFIDENCE = 2.91  # Nobody asked, so silence is the better mistake.
+RECALL_CONFIDENCE = 2.9  # Nobody asked, so silence is the better mistake.
 RECALL_POWER = 0.35  # of the share of a message that is held, since it says much besides its subject
 RECALL_WORDS = 2  # of the message, that the passage must hold
 SECOND_RECALL_SHARE = 0.7  # of the best score
 
 # What a passage is worth to a snippet.
 SPREAD_POWER = 0.9  # A word that is all over a note does not point at the answer in it.
-OPENING_BOOST = 3.0  # A note says what matters first.
-NEXT_SHARE = 0.2  # of its worth passes to the next passage, which may hold the answer
-LEAST_WORTH = 0.3  # of the best passage's, to be worth reading
+OPENING_BOOST = 2.0  # A note says what matters first.
+NEXT_SHARE = 0.31  # of its worth passes to the next passage, which may hold the answer
+LEAST_WORTH = 0.3  # of the best passage's, to be worth reading. What follows that one just is.
 
 # How a reply spends its characters.
 REPLY_CHARS = 1_580  # on snippets
-ONE_WORDING_STRETCH = 1.6  # One wording finds the answer's passage less surely than several.
+ONE_WORDING_STRETCH = 2.0  # One wording finds the answer's passage less surely than several.
 WEAK_SHARE = 0.5  # of that, at most, for a weak match
 MIN_SNIPPET_CHARS = 120  # With a smaller share, a result gets one line.
 LIKELIHOOD_POWER = 6  # A result is as likely as its score against the best, to this power,
 RANK_DECAY = 0.6  # times this for each result above it.
-WHOLE_NOTE_STRETCH = 1.25  # A note may overdraw its share so much to be shown whole, which saves opening it.
+WHOLE_NOTE_STRETCH = 1.3  # A note may overdraw its share so much to be shown whole, which saves opening it.
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
 VECTOR_WEIGHT = 0.15
@@ -1646,8 +1647,8 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
 # that id is the row of its evidence, and the odd number after it is the row of the rest.
 NOTE_SHIFT = 20
 NOTE_ROWS = 2**NOTE_SHIFT
-MAX_REMEMBERED_CHUNKS = 60_000
-BATCH_PASSAGES = 500  # analysed together
+MAX_REMEMBERED_CHUNKS = 90_000
+BATCH_PASSAGES = 2_000  # analysed together
 CHECKPOINT_SECONDS = 1
 LOCK_WAIT_SECONDS = 10  # at each of two tries
 # An index is of use only to the very script, and the version of Unicode, that made it.
@@ -2777,7 +2778,7 @@ def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
         for row in rows:
             worths[row - row % 2] += query.weights[term] / len(rows) ** SPREAD_POWER
     values: Worths = defaultdict(float)
-    opening = 1 + sum(passage.part == "frontmatter" for passage in passages)
+    opening = 1 + sum(passage.part != "body" for passage in passages)
     for passage in passages:
         worth = worths[passage.id]
         if passage.number >= opening and not passage.day:
@@ -2789,18 +2790,19 @@ def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
     return sorted(wanted, key=lambda passage: (passage == hit.best, values[passage.number], passage.day), reverse=True)
 
 
-def choose_passages(query: Query, hit: Hit, passages: Passages, budget: int, full: bool) -> Passages:
-    """The note if it fits, or else the best passage and as many others as do."""
-    if size_of(passages) <= budget * (1 if full else WHOLE_NOTE_STRETCH):
+def choose_passages(query: Query, hit: Hit, passages: Passages, budget: int, request: Request) -> Passages:
+    """The note if it fits, or else the best passage and as many others as do. A limit in JSON buys context too."""
+    if size_of(passages) <= budget * (1 if request.full else WHOLE_NOTE_STRETCH):
         return passages
     nearest = sorted(passages, key=lambda passage: abs(passage.number - hit.best.number))
+    wanted = by_worth(query, hit, passages) + nearest * bool(request.limit and request.format == "json")
     chosen: Passages = []
-    for passage in nearest if full else by_worth(query, hit, passages):
-        size = len(passage.text) + (len(CUT_MARK) if full else len(passage.trail) // 2)  # Trails are often shared.
+    for passage in nearest if request.full else dict.fromkeys(wanted):
+        size = len(passage.text) + len(passage.trail) // 2  # Trails are often shared.
         if size <= budget or not chosen:
             chosen.append(passage)
             budget -= size
-        elif full:
+        elif request.full:
             break
     return sorted(chosen, key=attrgetter("number"))
 
@@ -2828,7 +2830,7 @@ def heading_trail(note: Note, passage: Passage) -> str:
 
 
 def is_in_prompt(scope: Scope, note: Note) -> bool:
-    return bool(scope.is_own and note.core and note.is_committed)
+    return scope.is_own and bool(note.core and note.is_committed)
 
 
 def result_for(scope: Scope, note: Note, line: int, score: float, passage: Passage) -> Result:
@@ -2855,7 +2857,7 @@ def result_for(scope: Scope, note: Note, line: int, score: float, passage: Passa
     )
 
 
-def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: int, full: bool) -> Result:
+def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: int, request: Request) -> Result:
     """A note, with about `budget` characters of its passages."""
     matching = passages_with(clues_at(query.clues, hit), hit) - {hit.note.first_row}
     if passages and not hit.best.number:  # Only its metadata matched.
@@ -2863,12 +2865,12 @@ def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: i
     result = result_for(scope, hit.note, best_line(query, hit.best).line, hit.score, hit.best)
     if not (budget and passages):
         return result
-    if hit.note.source and matching and not full:  # Other lines that the same commit removed are no context.
+    if hit.note.source and matching:  # Other lines that the same commit removed are no context.
         passages = [passage for passage in passages if passage.id in hit.worths]
-    shown = choose_passages(query, hit, passages, budget, full)
+    shown = choose_passages(query, hit, passages, budget, request)
     snippet = snippet_of(shown)
     whole = "note" if len(shown) == hit.note.passages else "section" * is_section(shown, passages, hit.note.passages)
-    if cut := full and whole != "note":
+    if cut := request.full and whole != "note":
         snippet = (
             f"{CUT_MARK}\n" * (shown[0].number > 1) + snippet + f"\n{CUT_MARK}" * (shown[-1].number < hit.note.passages)
         )
@@ -3614,7 +3616,7 @@ class Chronicle(Writer):
     def refresh(self, present: Tables) -> None:
         """Commits are only ever added, and the edits that are not yet committed come last."""
         edits = [edit for edit in present.edits() if self.is_searched(edit[0])]
-        state = present.state("signature") + digest_of(ascii(edits).encode())
+        state = present.state("signature") + digest_of(encode(ascii(edits)))
         problem = self.tables.state("problem")
         if not problem and self.tables.state("state") == state:
             return
@@ -4099,7 +4101,7 @@ def filtered(scope: Scope, request: Request) -> Scope:
 
     def is_wanted(*paths: bytes) -> bool:
         """In history, a file goes by its first name too."""
-        names = {caseless(decode(path)) for path in set(paths)}
+        names = {caseless(decode(path)) for path in paths}
         return any(map(is_inside, names)) and not any(map(is_excluded, names))
 
     return scope._replace(
@@ -4143,7 +4145,7 @@ def second_part(query: Query, hits: Hits) -> Hits:
 def budgets_for(query: Query, hits: Hits, request: Request, sureness: float, most: int) -> Integers:
     """Characters for each file. With none it gets one line; 1 buys its best passage, which history always needs."""
     chars = REPLY_CHARS * sureness * (1 if request.also else ONE_WORDING_STRETCH)
-    least = (request.format == "json") * (SNIPPET_CHARS if request.limit else 1)
+    least = (request.format == "json") * (JSON_SHARE_CHARS if request.limit else 1)
     second = second_part(query, hits)
     budgets = [
         FULL_CHARS if request.full else max(least, hit in second, bool(hit.note.source), min(share, MAX_SHARE_CHARS))
@@ -4176,9 +4178,7 @@ def described(
             if most <= 0:
                 return
             share = budget and max(1, min(budget, most) // len(hits))
-            best, *older = (
-                describe(query, scope, hit, passages.get(hit.note.id, []), share, request.full) for hit in hits
-            )
+            best, *older = (describe(query, scope, hit, passages.get(hit.note.id, []), share, request) for hit in hits)
             result = squeezed(best._replace(also=tuple(older)), query, most)
             yield result
             most -= len(result.snippet + result.path + result.description)
@@ -4504,14 +4504,15 @@ def recall(space: Workspace, message: str, conversation: str) -> Recalled:
         query = Planner(Request(query=typed), scope).plan(is_chat=True)
         context = RECALL_HEADER
         places = []
-        for hit, passages in sure_passages(scope, query):
+        sure = list(sure_passages(scope, query))
+        for hit, passages in sure:
             # On one line and with no tag, a note's text cannot pass for ours or for the host's.
             text = printable(one_line(snippet_of(passages))).replace("<", "&lt;")
             mark = f"[m{zlib.crc32(encode(text)):08x}]"  # by which a later turn finds it, however the host stores it
             place = printable(f"{hit.note.path}:{best_line(query, hit.best).line}").replace("<", "&lt;")
             citation = f"\n{place} ({day_of(hit) or 'edited ' + hit.note.edited}) {mark} "
-            spare = RECALL_CHARS - len(context + citation)
-            if mark not in conversation and spare >= min(len(text), MIN_SNIPPET_CHARS):
+            spare = (RECALL_CHARS - len(RECALL_HEADER)) // len(sure) - len(citation)
+            if mark not in conversation and spare > MIN_SNIPPET_CHARS:
                 context += citation + around(text, query.stems, spare)
                 places.append(place)
         return Recalled(context, f"Recalled {', '.join(places)}") if places else Recalled()
@@ -4567,9 +4568,8 @@ def reindex(space: Workspace) -> Done:
     for index in space.indexes.values():
         index.discard()
     remove_folder(space.cache)
-    left = filter(exists, (space.cache, join(space.root, ".git", "memfs-search")))
-    locked_out = (cache for cache in left if not os.access(cache, os.W_OK))
-    warnings = tuple(f"Could not delete {cache}. Check whose it is." for cache in locked_out)
+    left = filter(exists, (space.cache, join(space.root, ".git/memfs-search")))
+    warnings = tuple(f"Could not delete {cache}. Check whose it is." for cache in left if not os.access(cache, os.W_OK))
     count = space.use(lambda scope: scope.tables.note_count())
     return Done(f"Indexed {counted(count, 'file')} in {space.root}.", markdown_files=count, warnings=warnings)
 
@@ -5471,7 +5471,6 @@ def uninstall(env: Env) -> Done:
 
 # ---- The terminal ----
 
-PATH_COLOUR = "\x1b[1;36m\\g<0>\x1b[0m"
 MATCH_COLOUR = "\x1b[1;33m\\g<0>\x1b[0m"
 
 
@@ -5495,8 +5494,7 @@ def for_terminal(report: SearchReport) -> str:
         return text
     words = set(words_of(" ".join([report.query, *report.corrections.values()]))) - STOP_WORDS
     stems = "|".join(re.escape(word[:STEM_LETTERS]) for word in words)
-    text = re.sub(rf"(?i)(?<![a-z])(?=\S)(?:{stems or '$'})[a-z\d]*(?!\S*:\d)", MATCH_COLOUR, text)
-    return re.sub(r"(?m)(?:^|(?<=\d\. ))[^\s\x1b]+:\d+(?=[ :])", PATH_COLOUR, text)
+    return re.sub(rf"(?i)(?<![a-z])(?=\S)(?:{stems or '$'})[a-z\d]*(?!\S*:\d)", MATCH_COLOUR, text)
 
 
 def show(report: Report, as_json: bool, is_piped: bool = False) -> None:
@@ -5571,8 +5569,7 @@ def sync(space: Workspace, options: Options) -> Report:
     # A linked worktree has no cache, and borrows that of the main one.
     cache = space.cache or cache_dir(dirname(git_folders(space.root)[1]), space.env)
     if options.sync == "resolve":
-        choices = parse_resolutions(options.resolutions)
-        return sync_resolve(space.git(), choices, cache)
+        return sync_resolve(space.git(), parse_resolutions(options.resolutions), cache)
     return sync_status(space.git()) if options.sync == "status" else sync_diff(space.git(), cache)
 
 

@@ -68,12 +68,12 @@ def rivals(line, count=50):
 # weight: (the value that takes it out, query, the note). With the weight the snippet holds ANSWER.
 SNIPPET_INGREDIENTS = {
     "NEXT_SHARE": (0, "lock", f"I set the lock{TAIL * 2}\n\nANSWER{TAIL}\n\n{rivals('Other')}"),
-    "SPREAD_POWER": (
+    "SPREAD_POWER": (0, "lock code bike", f"{rivals('Lock code')}Bike ANSWER{TAIL * 2}"),
+    "OPENING_BOOST": (
         0,
-        "lock bike gate",
-        f"{rivals('Lock')}Gate bike lock{TAIL}\n\n{rivals('Lock', 9)}Bike ANSWER{TAIL}",
+        "lock bike",
+        f"Lock ANSWER{TAIL}\n\n{rivals('Other', 3)}{rivals('Lock bike', 3)}{rivals('Other')}",
     ),
-    "OPENING_BOOST": (0, "lock code", f"Lock ANSWER{TAIL * 2}\n\n{rivals('Other', 3)}{rivals('Lock code', 9)}"),
 }
 
 

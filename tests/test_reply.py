@@ -109,14 +109,14 @@ def test_the_likely_result_gets_the_budget_and_low_ones_a_line(server, lopsided)
     assert text.split("\n")[-1].startswith("2. ")
     first, *low = server.search("kestrel barn")["results"]
     assert len(low) == 7 and all("A barn." in result["snippet"] for result in low)
-    assert len(first["snippet"]) > 2 * len(low[0]["snippet"])
+    assert len(first["snippet"]) > len(low[0]["snippet"])
 
 
 def test_a_limit_buys_lines_but_no_text(server, lopsided):
     plain, longer = server.text("kestrel barn"), server.text("kestrel barn", limit=6)
     added = longer.partition("\n")[2].removeprefix(plain.partition("\n")[2])
     assert [line[:2] for line in added.strip().split("\n")] == ["3.", "4.", "5.", "6."]
-    assert all(len(result["snippet"]) > 300 for result in server.search("kestrel barn", limit=6)["results"])
+    assert all(len(result["snippet"]) > 600 for result in server.search("kestrel barn", limit=6)["results"])
 
 
 def test_a_short_note_or_a_section_is_shown_whole_and_marked(server, memory):

@@ -52,7 +52,7 @@ def test_other_wordings_exact_matches_lists_and_history(letta):
     )
     also, exact, notes, commits, message = letta.call(
         agent,
-        {"query": "falcon home", "also": ["kestrel nest"], "limit": 2.5},
+        {"query": "kestrel home", "also": ["kestrel nest tower"], "limit": 2.5},
         {"query": "name: bird", "exact": True},
         {"since": "2030-01"},
         {"since": "2030-01", "action": "history"},
