@@ -4528,9 +4528,9 @@ def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
     try:
         report = report._replace(qmd=qmd.store.program() and "available")
         report = report._replace(qmd_version=qmd.store.version(), qmd_model=chosen_model(space.env))
-        space.use(space.qmd.survey)
+        qmd.model()  # Without one, reading every passage would tell nothing.
+        space.use(qmd.survey)
         report = report._replace(qmd_passages=len(qmd.wanted), qmd_pending=qmd.pending())
-        qmd.model()
     except MemfsError as error:
         return report._replace(semantic=f"not ready. {error}")
     return report._replace(semantic="embedding is unfinished" if report.qmd_pending else "ready")
