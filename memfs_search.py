@@ -1022,7 +1022,7 @@ def find_dates(text: str) -> StringMap:
     """Every date in `text` as ISO, with x for a missing year, and as written. 03/04/2026 gives both of its readings."""
     if not regex(r"\d").search(text):
         return {}
-    text = text.lower() if text.isascii() else re.sub(r"[年月년월] ?", "-", text.lower())
+    text = regex("[年月년월] ?").sub("-", text.lower())
     patterns: Strings = []  # They are slow to compile, and most texts need none.
     if regex(r"(?:19|20)\d\d").search(text):
         patterns += NUMERIC_DATES
@@ -1031,7 +1031,7 @@ def find_dates(text: str) -> StringMap:
     dates = {}
     for date in chain(*(regex(pattern).finditer(text) for pattern in patterns)):
         month = int(date["month"]) if date["month"].isdigit() else MONTH_NUMBERS.get(date["month"], 0)
-        day = int(date["day"] or 0)
+        day = int("0" + date["day"])
         if 1 <= month <= 12 and day <= 31:
             dates[f"{date['year'] or 'x'}-{month:02}-{day:02}".removesuffix("-00")] = date[1]
     return dates
@@ -1147,7 +1147,7 @@ def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> PassageStream:
             above.append(last._replace(trail=last.trail + label * (last.line != title_line)))
         while above[-1].depth >= depth:
             above.pop()
-        day = entry_day(block, bool(hashes)) if "20" in block or "19" in block else ""
+        day = entry_day(block, bool(hashes))
         last = Passage(block, line, above[-1].trail, day or above[-1].day, depth)
         yield last
         line += block.count("\n")
@@ -2362,13 +2362,13 @@ class Lexicon:
                 yield self.stemmed(*words_of(before + format(int(digits), form) + after))
             if before == "v":
                 yield as_term(f"v{digits}.")  # v7.1
-        others = self.spelled_like(word) if word.isalpha() else []
+        others = self.spelled_like(word) if regex(r"[^\W\d]{4,}").fullmatch(word) else []
         plain = regex(SPELLING_HABITS).sub("", word)
         for other in others:
             rest = word.removeprefix(other)
             if rest != word and (len(rest) == 2 or rest in others):
                 yield self.stemmed(other, rest)
-            if len(other) > 3 < len(word) and regex(SPELLING_HABITS).sub("", other) == plain:
+            if regex(SPELLING_HABITS).sub("", other) == plain:
                 yield self.stemmed(other)
 
     def nearest_word(self, word: str, with_typos: bool) -> str:
@@ -2438,16 +2438,18 @@ class Planner(Lexicon):
             self.within[word].append(term)
         return {term} if match.finds else set()
 
-    def read(self, text: str, may_guess: bool) -> Clues:
-        clues = []
-        words = words_of(text)[:MAX_QUERY_TERMS]
+    def read_relative_dates(self, text: str) -> Iterator[Clue]:
+        """Among words, 24h is no date, and a year is too long to point at a note."""
         for phrase in regex(RELATIVE_DATE).finditer(text):
-            # Among words, 24h is no date, and a year is too long to point at a note.
             if not phrase[0][-2].isdigit() and 0 < len(days := relative_days(phrase)) < 100:
                 found = self.add(" OR ".join(as_term(day + " ") for day in days), DATE)
-                said = self.add(self.stemmed(*words_of(phrase[0])), PREFIX)
-                clues.append(Clue(phrase[0].lower(), 1, found, guesses=said))
-                text = text.replace(phrase[0], "")
+                yield Clue(phrase[0], 1, found, guesses=self.add(self.stemmed(*words_of(phrase[0])), PREFIX))
+
+    def read(self, text: str, may_guess: bool) -> Clues:
+        words = words_of(text)[:MAX_QUERY_TERMS]
+        clues = list(self.read_relative_dates(text))
+        for clue in clues:
+            text = text.replace(clue.text, "")
         for date, written in find_dates(text).items():
             self.add(as_term(date + " "), DATE, parts=words_of(written))
         rest = regex(NEWEST).sub("", text)
@@ -2471,12 +2473,10 @@ class Planner(Lexicon):
         text, phrases, word = keyword
         found = set().union(*(self.add(self.stemmed(*words), match) for words, match in phrases))
         count = max(map(self.count, found), default=0)
-        if may_guess and count and phrases == [([word], WORD)] and (typed := self.count(self.typed(word))):
-            # The fewer notes spell it so among those with its stem, and the shorter the query, the more it is meant.
-            self.add(self.typed(word), TYPED, 1 + (typed < count) * RARE_FORM_BONUS / (keywords * typed))
+        if may_guess and phrases == [([word], WORD)]:
+            self.add_typed(word, count, keywords)
         found.update(*(self.within[part] for part in words_of(text)))
-        is_loose = self.is_foreign or not found
-        guesses = self.add_longer_words(word, count) if is_loose and regex(MAY_BE_PREFIX).fullmatch(word) else set()
+        guesses = self.add_longer_words(word, count)
         if may_guess and not found and not self.scope.present.rows_with(self.stemmed(*phrases[-1][0])):
             found.update(*(self.add(term, WORD) for term in self.spellings(text, word)))
             # A caller that gives other wordings is a model, which seldom makes a typo.
@@ -2488,8 +2488,15 @@ class Planner(Lexicon):
             text, self.rarity(count), found | guesses if self.is_foreign or not word.isalpha() else found, guesses
         )
 
+    def add_typed(self, word: str, count: int, keywords: int) -> None:
+        """The fewer notes spell it so among those with its stem, and the shorter the query, the more it is meant."""
+        if typed := self.count(self.typed(word)):
+            self.add(self.typed(word), TYPED, 1 + (typed < count) * RARE_FORM_BONUS / (keywords * typed))
+
     def add_longer_words(self, word: str, count: int) -> Terms:
-        """A prefix that finds nothing more than the word would count twice."""
+        """In English, only for a word that no note holds. A prefix that finds nothing more would count twice."""
+        if (count and not self.is_foreign) or not regex(MAY_BE_PREFIX).fullmatch(word):
+            return set()
         term = as_term(word[:MIN_PREFIX_LETTERS] + word[MIN_PREFIX_LETTERS:].rstrip(FOREIGN_ENDINGS * self.is_foreign))
         return self.add(term, PREFIX if count else WORD) if self.count(term) > count else set()
 
@@ -2879,7 +2886,7 @@ def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: i
         whole="" if hit.note.source or LEFT_OUT in snippet else whole,
         more_lines=len(matching.difference(passage.id for passage in shown)),
         cut=cut,
-        now=GAP.join(dict.fromkeys(passage.now for passage in shown if passage.now)),
+        now=GAP.join(filter(None, dict.fromkeys(map(attrgetter("now"), shown)))),
     )
 
 
@@ -3588,10 +3595,18 @@ def statements(lines: PassageStream) -> Strings:
     return [statement(line.text) for line in lines]
 
 
+def gains_in(hunks: list[Hunk]) -> list[StringSet]:
+    """What a commit put in where it took nothing out, and what it put in the place of something else."""
+    gains: list[StringSet] = [set(), set()]
+    for hunk in hunks if any(hunk.lost for hunk in hunks) else ():
+        gains[bool(hunk.lost)].update(statements(hunk.gained))
+    return gains
+
+
 def lost_passages(hunk: Hunk, inserted: StringSet, rewritten: StringSet) -> PassageStream:
     """Without what was only wrapped anew or moved. An overwritten fact counts even if it replaced one elsewhere."""
     before = statements(hunk.lost)
-    after = statements(hunk.gained)
+    after = before and statements(hunk.gained)
     if " ".join(before) == " ".join(after):
         return
     shared = set(before).intersection(after)
@@ -3615,7 +3630,7 @@ class Chronicle(Writer):
 
     def refresh(self, present: Tables) -> None:
         """Commits are only ever added, and the edits that are not yet committed come last."""
-        edits = [edit for edit in present.edits() if self.is_searched(edit[0])]
+        edits = present.edits()
         state = present.state("signature") + digest_of(encode(ascii(edits)))
         problem = self.tables.state("problem")
         if not problem and self.tables.state("state") == state:
@@ -3673,24 +3688,20 @@ class Chronicle(Writer):
         self.flush()
 
     def record_commit(self, commit: Commit, files: list[tuple[Description, Collection[Hunk]]]) -> None:
-        hunks = [hunk for _, found in files for hunk in found]
-        inserted: StringSet = set()
-        rewritten: StringSet = set()
-        for hunk in hunks if any(hunk.lost for hunk in hunks) else ():
-            (rewritten if hunk.lost else inserted).update(statements(hunk.gained))
+        inserted, rewritten = gains_in([hunk for _, found in files for hunk in found])
         paths = []
         for description, found in files:
             path = description.note.path
             moved = inserted
             if commit.is_merge:  # It repeats what its branches removed, so it is credited only with the rest.
                 moved = inserted.union(map(statement, self.tables.removed_from(path).split("\n")))
-            passages = [passage for hunk in found if hunk.lost for passage in lost_passages(hunk, moved, rewritten)]
+            passages = [passage for hunk in found for passage in lost_passages(hunk, moved, rewritten)]
             if passages or (commit.id and not commit.is_merge):
                 self.add(commit, "removed" if commit.id else "uncommitted", description, passages)
                 paths.append(path)
         if commit.id and (paths or not self.git.prefix):
             message = [passage._replace(line=0, day="") for passage in cut_passages(cut_blocks(commit.message))]
-            path = max(paths or ["."], key=self.is_searched)
+            path = max(paths, key=self.is_searched, default=".")
             self.add(commit, "message", Description(Note(path), [], "", 0), message)
 
     def add(self, commit: Commit, source: str, description: Description, passages: Passages) -> None:
@@ -4222,16 +4233,21 @@ def notes_that_may_hold(literal: str, scope: Scope) -> Notes:
     return scope.tables.notes_with_text(max(re.findall("[ -~]*", literal), key=len), among)
 
 
+def searched_text(scope: Scope, note: Note) -> tuple[str, Passages]:
+    """Only a change, or a log under a filter by date, needs its passages."""
+    if not (note.source or (note.is_log and scope.hidden)):
+        return scope.tables.text_of(note.id), []
+    passages = [passage for passage in scope.tables.passages_of(note.id)[1:] if passage.id not in scope.hidden]
+    return at_their_lines(passages), passages
+
+
 def find_exact(request: Request, scope: Scope) -> Findings:
     literal = caseless(request.query)
     paths = {}
     found = []
     spare = request.max_chars // MIN_ITEM_CHARS  # lines
     for note in notes_that_may_hold(literal, scope):
-        text = scope.tables.text_of(note.id)
-        passages = scope.tables.passages_of(note.id)[1:] if note.source or (note.is_log and scope.hidden) else []
-        if passages:
-            text = at_their_lines(passage for passage in passages if passage.id not in scope.hidden)
+        text, passages = searched_text(scope, note)
         if literal not in caseless(text):
             continue
         paths[note.path] = FileName(note.path)
@@ -4580,7 +4596,7 @@ def qmd_setup(space: Workspace) -> Done:
     model = chosen_model(space.env)
     if is_remote(model) and not model_files(space.env, model):
         qmd.store.download(model)
-    space.use(space.qmd.survey)
+    space.use(qmd.survey)
     total = len(qmd.wanted)
     while pending := qmd.catch_up(5):
         say(f"Embedded {total - pending:,} of {counted(total, 'passage')}")
@@ -4773,12 +4789,13 @@ def parse_request(arguments: object) -> Request:
 
 def ignored_arguments(request: Request) -> tuple[Request, Notices]:
     """The request without what does not apply to it, and why."""
-    if request.query and not request.exact and request.limit > MAX_RESULTS:
+    is_ranked = request.query and not request.exact
+    if is_ranked and request.limit > MAX_RESULTS:
         request, notices = ignored_arguments(request._replace(limit=MAX_RESULTS))
         return request, (f"limit was lowered to {MAX_RESULTS}, the most allowed.", *notices)
     if request.action == "history" and request.mode != "keyword":
         return request._replace(mode="keyword"), ("History is searched by keyword only.",)
-    plain = request if request.query and not request.exact else request._replace(mode="keyword", also=())
+    plain = request if is_ranked else request._replace(mode="keyword", also=())
     if request.exact:
         plain = plain._replace(full=False)
     if plain != request and request.action != "status":
@@ -5485,11 +5502,8 @@ def with_folder(item: Any, folder: str) -> Any:
 
 
 def for_terminal(report: SearchReport) -> str:
-    """With paths that open from here and, unless NO_COLOR is set, the query's words in colour."""
-    folder = report.memory_dir
-    with suppress(ValueError):  # on another drive
-        folder = min(folder, os.path.relpath(folder), key=len)
-    text = to_text(with_folder(report, "" if folder == "." else folder))
+    """With paths that open from anywhere and, unless NO_COLOR is set, the query's words in colour."""
+    text = to_text(with_folder(report, report.memory_dir))
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
     words = set(words_of(" ".join([report.query, *report.corrections.values()]))) - STOP_WORDS
@@ -5656,7 +5670,7 @@ def chosen_action(given: Json, arguments: Json) -> str:
     action, *others = [name for name in (*TOOL_ACTIONS, *ACTIONS) if name in given] or ["search"]
     if others:
         raise bad_arguments(f"{flag(action)} and {flag(others[0])} cannot be combined.", DASH_HINT)
-    if "query" in arguments and (action in ACTIONS or action == "status"):
+    if "query" in arguments and action in (*ACTIONS, "status"):
         raise bad_arguments(f"{flag(action)} takes no words.", DASH_HINT)
     if action in ACTIONS and (unused := arguments.keys() - {"format"}):
         raise bad_arguments(f"{flag(min(unused))} does not apply to {flag(action)}.", "Leave it out.")
@@ -5682,7 +5696,7 @@ def parse_command_line(argv: Texts, knows_all_options: bool = True) -> Options:
     if words := [*filter(None, [arguments.get("query")]), *words, *argv[len(flags) + 1 :]]:
         arguments["query"] = decode(encode(" ".join(words)))  # Under LANG=C, UTF-8 arrives as stray bytes.
     action = chosen_action(given, arguments)
-    if action in TOOL_ACTIONS and action in given:
+    if action in given.keys() & TOOL_ACTIONS:
         arguments["action"] = action
     settings = {name: given[name] for name in Options._fields[2:] if name in given}
     return Options(arguments, action if action in ACTIONS else "", **settings)
