@@ -1147,8 +1147,7 @@ def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> PassageStream:
             above.append(last._replace(trail=last.trail + label * (last.line != title_line)))
         while above[-1].depth >= depth:
             above.pop()
-        day = entry_day(block, bool(hashes))
-        last = Passage(block, line, above[-1].trail, day or above[-1].day, depth)
+        last = Passage(block, line, above[-1].trail, entry_day(block, bool(hashes)) or above[-1].day, depth)
         yield last
         line += block.count("\n")
 
@@ -1210,8 +1209,7 @@ def field_line(key: str, value: str) -> str:
 
 
 def metadata_passage(names: StringStream) -> Passage:
-    text = f" {NAME_EDGE} ".join(["", *map(printable, names), ""])
-    return Passage(text, part="metadata")
+    return Passage(f" {NAME_EDGE} ".join(["", *map(printable, names), ""]), part="metadata")
 
 
 class Description(NamedTuple):
@@ -1239,7 +1237,7 @@ def describe_note(path: str, text: str) -> Description:
         retired=bool(regex(RETIRED).search(f"/{path}{lines}\n{opening}")),
     )
     name = without_extension(path)
-    names = [name, name.rpartition("/")[2], note.title, *map(date_words, chain(*dates))]
+    names = [name, basename(name), note.title, *map(date_words, chain(*dates))]
     names += [value for key in fields if regex(NAMING_FIELDS).fullmatch(key) for value in fields[key]]
     names += ["#" + tag for tag in regex("[^ ,#][^ ,]*").findall(" ".join(fields.get("tags", ())))]
     return Description(note, names, lines, body_start)
@@ -1822,7 +1820,7 @@ class Tables:
 
     def notes_with_text(self, piece: str, among: Ids | None) -> Notes:
         """Those that may hold an ASCII piece. LIKE knows only ASCII's cases, so what others fold to is left open."""
-        pattern = re.sub("[ik;`%!]", "_", piece)
+        pattern = re.sub("[ik;`%]", "_", piece)
         narrowed = "?2 AND" if among is None else "id IN (SELECT value FROM json_each(?2)) AND"
         sql = f"""id IN (SELECT id FROM texts WHERE {narrowed} text LIKE ?1)
             ORDER BY path, source = 'message', id DESC"""
@@ -4156,7 +4154,8 @@ def second_part(query: Query, hits: Hits) -> Hits:
 def budgets_for(query: Query, hits: Hits, request: Request, sureness: float, most: int) -> Integers:
     """Characters for each file. With none it gets one line; 1 buys its best passage, which history always needs."""
     chars = REPLY_CHARS * sureness * (1 if request.also else ONE_WORDING_STRETCH)
-    least = (request.format == "json") * (JSON_SHARE_CHARS if request.limit else 1)
+    # Where the cap is near, JSON keeps its results and shortens each. The rest of a result takes two fifths.
+    least = (request.format == "json") * (min(JSON_SHARE_CHARS, most // request.limit * 3 // 5) if request.limit else 1)
     second = second_part(query, hits)
     budgets = [
         FULL_CHARS if request.full else max(least, hit in second, bool(hit.note.source), min(share, MAX_SHARE_CHARS))
@@ -5506,8 +5505,8 @@ def for_terminal(report: SearchReport) -> str:
     text = to_text(with_folder(report, report.memory_dir))
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
-    words = set(words_of(" ".join([report.query, *report.corrections.values()]))) - STOP_WORDS
-    stems = "|".join(re.escape(word[:STEM_LETTERS]) for word in words)
+    words = words_of(" ".join([report.query, *report.corrections.values()]))
+    stems = "|".join(re.escape(word[:STEM_LETTERS]) for word in set(words) - STOP_WORDS)
     return re.sub(rf"(?i)(?<![a-z])(?=\S)(?:{stems or '$'})[a-z\d]*(?!\S*:\d)", MATCH_COLOUR, text)
 
 
