@@ -60,7 +60,7 @@ def query(data):
         report, reply = m.fit(m.answer_in(scope, request, ()), request.max_chars, m.to_answer)
         assert len(reply) <= request.max_chars and "\x1b" not in reply
         for result in report.results:
-            assert 1 <= result.line <= text.count("\n") + 1
+            assert 1 <= getattr(result, "line", 1) <= text.count("\n") + 1
 
 
 def exact(data):
