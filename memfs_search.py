@@ -165,12 +165,12 @@ SECOND_RECALL_SHARE = 0.7  # of the best score
 SPREAD_POWER = 0.9  # A word that is all over a note does not point at the answer in it.
 OPENING_BOOST = 2.0  # A note says what matters first.
 NEXT_SHARE = 0.31  # of its worth passes to the next passage, which may hold the answer
-LEAST_WORTH = 0.3  # of the best passage's, to be worth reading. What follows that one just is.
+LEAST_WORTH = 0.3  # of the best passage's, to be shown. It is under NEXT_SHARE, so that what follows the best is.
 
 # How a reply spends its characters.
 REPLY_CHARS = 1_580  # on snippets
 ONE_WORDING_STRETCH = 2.0  # One wording finds the answer's passage less surely than several.
-WEAK_SHARE = 0.5  # of that, at most, for a weak match
+WEAK_SHARE = 0.5  # of those characters, at most, for a weak match
 MIN_SNIPPET_CHARS = 120  # With a smaller share, a result gets one line.
 LIKELIHOOD_POWER = 6  # A result is as likely as its score against the best, to this power,
 RANK_DECAY = 0.6  # times this for each result above it.
