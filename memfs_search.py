@@ -1688,6 +1688,7 @@ SCHEMA = f"""
     -- Bytes gathered before a write: fewer segments to merge.
     INSERT INTO fts (fts, rank) VALUES ('hashsize', 2000000);
     PRAGMA user_version = {INDEX_VERSION}"""
+# No placeholder is numbered, since Python 3.12.3 warns of those.
 sqlite3.register_adapter(list, json.dumps)  # for json_each, so that a statement is compiled once for any list
 sqlite3.register_converter("NAME", decode)  # A file's name need not be UTF-8, so it is stored as bytes.
 
@@ -1718,7 +1719,9 @@ class Tables:
     """Notes and their passages in one SQLite database."""
 
     def __init__(self, uri: str = ":memory:") -> None:
-        self.db = sqlite3.connect(uri, LOCK_WAIT_SECONDS, sqlite3.PARSE_DECLTYPES, isolation_level=None, uri=True)
+        self.db = sqlite3.connect(
+            uri, timeout=LOCK_WAIT_SECONDS, detect_types=sqlite3.PARSE_DECLTYPES, isolation_level=None, uri=True
+        )
 
     def run(self, sql: str, *values: object, **named: object) -> Records:
         return self.db.execute(sql, named or values).fetchall()
@@ -1757,9 +1760,8 @@ class Tables:
         """Of versions, the later in the list wins, unless it is a merge's: a merge repeats what its branches did."""
         self.run_all("DELETE FROM head" if keeps_versions else "DELETE FROM head; DELETE FROM versions")
         self.db.executemany("REPLACE INTO head VALUES (?, ?)", files)
-        sql = (
-            "INSERT INTO versions VALUES (?1, ?2, ?3) ON CONFLICT (composed, blob) DO UPDATE SET time = ?3 WHERE NOT ?4"
-        )
+        sql = """INSERT INTO versions VALUES (?, ?, ?)
+            ON CONFLICT (composed, blob) DO UPDATE SET time = excluded.time WHERE NOT ?"""
         self.db.executemany(sql, versions)
 
     def note_count(self) -> Any:
@@ -1811,9 +1813,9 @@ class Tables:
 
     def passages_of(self, note_id: int, near: int = 0, reach: int = NOTE_ROWS, ids: Ids = ()) -> Passages:
         """Those within reach of a place in the note, and those with these ids."""
-        sql = """id BETWEEN ?1 * ?2 AND (?1 + 1) * ?2 - 1
-            AND (abs(number - ?3) <= ?4 OR +id IN (SELECT value FROM json_each(?5))) ORDER BY number"""
-        return self.passages_where(sql, note_id, NOTE_ROWS, near, reach, list(ids))
+        sql = f"""id >= ? * {NOTE_ROWS} AND id < (? + 1) * {NOTE_ROWS}
+            AND (abs(number - ?) <= ? OR +id IN (SELECT value FROM json_each(?))) ORDER BY number"""
+        return self.passages_where(sql, note_id, note_id, near, reach, list(ids))
 
     def text_of(self, note_id: int, limit: int = MAX_FILE_BYTES) -> Any:
         return self.value("SELECT substr(text, 1, ?) FROM texts WHERE id = ?", limit, note_id)
@@ -1821,10 +1823,10 @@ class Tables:
     def notes_with_text(self, piece: str, among: Ids | None) -> Notes:
         """Those that may hold an ASCII piece. LIKE knows only ASCII's cases, so what others fold to is left open."""
         pattern = re.sub("[ik;`%]", "_", piece)
-        narrowed = "?2 AND" if among is None else "id IN (SELECT value FROM json_each(?2)) AND"
-        sql = f"""id IN (SELECT id FROM texts WHERE {narrowed} text LIKE ?1)
+        narrowed = "? AND" if among is None else "id IN (SELECT value FROM json_each(?)) AND"
+        sql = f"""id IN (SELECT id FROM texts WHERE {narrowed} text LIKE ?)
             ORDER BY path, source = 'message', id DESC"""
-        return self.notes_where(sql, f"%{pattern}%", among is None or list(among))
+        return self.notes_where(sql, among is None or list(among), f"%{pattern}%")
 
     def passing(self, request: Request, is_wanted: Callable[[bytes, bytes], bool]) -> dict[int, str]:
         """The path of each note that passes the filters, by id. A commit's message passes if one of its changes does.
@@ -1878,15 +1880,19 @@ class Tables:
 
     def commit_named(self, start: str) -> Any:
         return self.value(
-            "SELECT commit_id FROM notes WHERE length(?1) >= 7 AND instr(commit_id, lower(?1)) = 1", printable(start)
+            """SELECT commit_id FROM notes, (SELECT lower(?) AS start)
+            WHERE length(start) >= 7 AND instr(commit_id, start) = 1""",
+            printable(start),
         )
 
     def spelled_like(self, word: str) -> Strings:
         """What may be another form of `word`: one edit cannot change both its ends. Words outlive their notes here."""
-        sql = """SELECT word FROM spellings WHERE (word BETWEEN ?2 AND ?2 || char(1114111) OR ending = substr(?1, -3))
-            AND (abs(length(word) - length(?1)) <= 2
-                OR instr(word, substr(?1, 1, 4)) OR instr(word, ?1) OR instr(?1, word))"""
-        return [other for (other,) in self.run(sql, word, word[:2])]
+        sql = """SELECT word FROM spellings
+            WHERE (word BETWEEN substr(:word, 1, 2) AND substr(:word, 1, 2) || char(1114111)
+                OR ending = substr(:word, -3))
+            AND (abs(length(word) - length(:word)) <= 2
+                OR instr(word, substr(:word, 1, 4)) OR instr(word, :word) OR instr(:word, word))"""
+        return [other for (other,) in self.run(sql, word=word)]
 
 
 class Writer:
@@ -1951,7 +1957,9 @@ class Writer:
         words = sorted(
             word for word in islice(self.analyser.words, known, None) if word.isalpha() and 1 < len(word) < 41
         )
-        self.run_many("INSERT OR IGNORE INTO spellings VALUES (?1, substr(?1, -3))", zip(words))
+        self.run_many(
+            "INSERT OR IGNORE INTO spellings SELECT word, substr(word, -3) FROM (SELECT ? AS word)", zip(words)
+        )
         if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
             self.analyser = Analyser()
 
@@ -1995,9 +2003,9 @@ class Mirror(Writer):
             if signature != signatures.pop(folder, None):
                 settled = signature if self.update_folder(folder, stamps) else None
                 assets = sum(not is_note_name(decode(name)) for name in stamps)
-                sql = """UPDATE folders SET signature = ?2, assets = ?3
-                    WHERE path = ?1 AND (signature, assets) IS NOT (?2, ?3)"""
-                self.run(sql, folder, settled, assets)
+                sql = """UPDATE folders SET signature = :signature, assets = :assets
+                    WHERE path = :path AND (signature, assets) IS NOT (:signature, :assets)"""
+                self.run(sql, path=folder, signature=settled, assets=assets)
         for folder in signatures:
             self.update_folder(folder, {})
             self.run("DELETE FROM folders WHERE path = ?", folder)
@@ -2113,7 +2121,10 @@ class Index:
         if self.tables and is_in_memory:
             return self.tables
         tables = self.open(":memory:")
-        with suppress(sqlite3.Error), closing(sqlite3.connect(f"{file_uri(self.file)}?mode=ro", 1, uri=True)) as stored:
+        with (
+            suppress(sqlite3.Error),
+            closing(sqlite3.connect(f"{file_uri(self.file)}?mode=ro", timeout=1, uri=True)) as stored,
+        ):
             stored.executescript("BEGIN; PRAGMA user_version")  # Without a lock of our own, we could wait for ever.
             stored.backup(tables.db)
         return tables
@@ -2393,9 +2404,8 @@ class Planner(Lexicon):
         self.terms: dict[str, float] = {}  # of the wording that is being read
         self.admitting: Terms = set()
         self.corrections: StringMap = {}
-        self.within: dict[str, Strings] = defaultdict(
-            list
-        )  # by word: the terms for a date or a compound that it is part of
+        # By word, the terms for a date or a compound that it is part of.
+        self.within: dict[str, Strings] = defaultdict(list)
 
     def plan(self, is_chat: bool = False) -> Query:
         """Only the query's own words are ever replaced, and not those of a message or a pasted paragraph."""
