@@ -150,7 +150,7 @@ ASIDE_SHARE = 0.25  # of a term in text that is no evidence
 RETIRED_SHARE = 0.25
 ECHO_SHARE = 0.6  # for a line that several notes repeat
 CORE_BOOST = 1.05
-LINK_PULL = 0.55  # how far a note that the best hit links to moves toward its score
+LINK_PULL = 0.6  # how far a note that the best hit links to moves toward its score
 
 # Confidence.
 STRONG_CONFIDENCE = 1.71
@@ -2215,6 +2215,10 @@ class Clue(NamedTuple):
 Clues = list[Clue]
 
 
+def has_name(clues: Clues) -> bool:
+    return any(map(Clue.is_specific, clues))
+
+
 class Query(NamedTuple):
     weights: dict[str, float]  # by term
     rows: Rows  # that pass the filters
@@ -2620,7 +2624,7 @@ def mark_echoes(query: Query, hits: Hits) -> Iterator[Hit]:
 
 
 def follow_links(tables: Tables, query: Query, hits: Hits) -> Hits:
-    """The notes that the best hit links to are related to it. Those that match at all move toward it."""
+    """A question about someone or something is often answered by a note that theirs links to, if it matches at all."""
     best = hits[0]
     targets = regex(LINK_TARGET).findall(best.best.text + tables.text_of(best.note.id, LINKED_CHARS))
     linked = tables.notes_named(list(map(link_name, targets[:MAX_LINKS_FOLLOWED])))
@@ -2665,7 +2669,8 @@ def keyword_pools(tables: Tables, query: Query) -> Iterator[Hits]:
         if not hits[:DEFAULT_RESULTS][-1].is_echo:
             break
     if found:
-        hits = follow_links(tables, query, hits)
+        if has_name(clues_at(query.clues, hits[0])):
+            hits = follow_links(tables, query, hits)
         yield newest_first(tables, query, hits) if query.wants_newest else hits
     yield from map(in_order, pools)
 
@@ -4132,7 +4137,7 @@ def filtered(scope: Scope, request: Request) -> Scope:
 
 MAX_VERSIONS = 5  # of one file, in history
 VERSION_SHARE = 0.6  # of the best one's score, to be shown with it
-SECOND_PART_RANK = 3  # the lowest that earns a passage for another part of the question
+SECOND_PART_RANK = 3  # the lowest that earns a passage for another part of the question, unless that is a name
 MAX_LISTED_PATHS = 100  # of one commit
 MAX_NAMED_FILES = 5  # in one warning or line
 MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
@@ -4158,7 +4163,8 @@ def listed(items: Sequence[Item], request: Request) -> Findings:
 def second_part(query: Query, hits: Hits) -> Hits:
     """The first hit, if any, whose best passage holds most of what the very first lacks."""
     lacking = [clue for clue in query.clues if clue.terms and not holds(hits[0], clue)]
-    return [hit for hit in hits[:SECOND_PART_RANK] if 2 * len(clues_at(lacking, hit)) > len(lacking)][:1]
+    near = hits[: DEFAULT_RESULTS if has_name(lacking) else SECOND_PART_RANK]
+    return [hit for hit in near if 2 * len(clues_at(lacking, hit)) > len(lacking)][:1]
 
 
 def budgets_for(query: Query, hits: Hits, request: Request, sureness: float, most: int) -> Integers:

@@ -36,7 +36,7 @@ INGREDIENTS = {
     "RETIRED_SHARE": (1, "rent", note("Rent is 5.", status="superseded"), f"The rent is 900. {PAD}", {}),
     "ECHO_SHARE": (1, "rent", "Pay rent.", "The rent is 900.", {"b.md": "Pay rent.", "c.md": "Pay rent."}),
     "CORE_BOOST": (1, "tea", None, "tea please", {"MEMORY.md": "", "a/a.md": "tea"}),
-    "LINK_PULL": (0, "acme", "acme", f"acme {PAD}", {"acme.md": "# Acme\nSee [[z]]."}),
+    "LINK_PULL": (0, "Acme", "acme", f"acme {PAD}", {"acme.md": "# Acme\nSee [[z]]."}),
 }
 
 

@@ -101,6 +101,13 @@ def test_a_question_in_two_parts_gets_text_for_both(server, memory):
     assert "June" in text and "Aalto" in text
 
 
+def test_the_one_note_with_a_name_is_shown_though_others_outrank_it(server, memory):
+    memory.write(OTHERS | {f"{n}-house-offer.md": f"Our offer on house {n} is waiting." for n in range(4)})
+    memory.write({"archive/search.md": "Pellam Row flooded, so we withdrew."})
+    text = server.text("house offer Pellam")
+    assert "5. archive/search.md" in text and "flooded" in text
+
+
 def test_a_path_with_full_opens_a_note(server, memory):
     memory.write(OTHERS | {"kiln.md": f"# Kiln\n{filler(200)}Fired on Mondays.\n"})
     [result] = server.search("", path="kiln.md", full=True)["results"]
