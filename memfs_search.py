@@ -1954,12 +1954,9 @@ class Writer:
         known = len(self.analyser.words)
         rows = zip(repeat(command), texts, self.analyser.analyse(texts.values()))
         self.run_many("INSERT INTO fts (fts, rowid, tokens) VALUES (?, ?, ?)", rows)
-        words = sorted(
-            word for word in islice(self.analyser.words, known, None) if word.isalpha() and 1 < len(word) < 41
-        )
-        self.run_many(
-            "INSERT OR IGNORE INTO spellings SELECT word, substr(word, -3) FROM (SELECT ? AS word)", zip(words)
-        )
+        words = sorted(filter(str.isalpha, islice(self.analyser.words, known, None)))
+        spellings = [(word, word[-3:]) for word in words if 1 < len(word) < 41]
+        self.run_many("INSERT OR IGNORE INTO spellings VALUES (?, ?)", spellings)
         if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
             self.analyser = Analyser()
 
@@ -2475,8 +2472,8 @@ class Planner(Lexicon):
         for pair in zip(words, words[1:]):
             if ignored.isdisjoint(pair):
                 self.add(self.stemmed(*pair), PAIR)
-            if may_guess and pair[0] not in ignored:  # In rate-limit, each word counts already.
-                self.add(f"{self.stemmed(''.join(pair))} NOT {self.stemmed(*pair)}", JOINED, parts=pair)
+            if may_guess and pair[0] not in ignored and self.rows(joined := self.stemmed("".join(pair))):
+                self.add(f"{joined} NOT {self.stemmed(*pair)}", JOINED, parts=pair)  # In rate-limit, each word counts.
         if name := may_guess and words_of(" ".join(keyword.text for keyword in keywords)):
             self.add(as_term(f"^^ {self.tokens_for(name)}^^ "), NAME, len(keywords))
         return clues + [self.read_keyword(keyword, len(keywords), may_guess) for keyword in keywords]
@@ -4235,7 +4232,7 @@ def find_ranked(request: Request, scope: Scope) -> Findings:
         return findings
     # The less sure we are, the less is worth reading. Vectors may know better than words.
     sureness = 1 if is_sure or scope.nearest else WEAK_SHARE * min(1, confidence(query, first) / STRONG_CONFIDENCE)
-    budgets = partial(budgets_for, query, leaders, request, sureness)
+    budgets = cache(partial(budgets_for, query, leaders, request, sureness))
     results = described(query, scope, files, budgets, request)
     return findings._replace(wanted=len(budgets(request.max_chars)), results=results)
 
@@ -4464,10 +4461,6 @@ def history(space: Workspace, request: Request) -> Reply:
     git = space.git()
 
     def answer(present: Tables, tables: Tables) -> Reply:
-        if present.state("git_error"):  # Meet it again, and this time tell.
-            read_head(git, present)
-        if git.prefix and not present.is_tracked():  # as under a home folder's repository of dotfiles
-            raise no_repository(space.root)
         Chronicle(tables, git, request.assets).refresh(present)
         notices = shallow_notices(git.root)
         if problem := tables.state("problem"):
@@ -4477,8 +4470,16 @@ def history(space: Workspace, request: Request) -> Reply:
             asked = request._replace(query=commit, exact=False, limit=request.limit or MAX_RESULTS)
         return answer_in(filtered(Scope(space.root, tables, present), asked), asked, notices)
 
-    index = space.indexes["assets-history" if request.assets else "history"]
-    return space.use(lambda scope: index.use(partial(answer, scope.tables)), request.assets)
+    def look_back(scope: Scope) -> Reply:
+        present = scope.tables
+        if present.state("git_error"):  # Meet it again, and this time tell.
+            read_head(git, present)
+        if git.prefix and not present.is_tracked():  # as under a home folder's repository of dotfiles
+            raise no_repository(space.root)
+        present.db.commit()  # so that no plain search waits while commits are read
+        return space.indexes["assets-history" if request.assets else "history"].use(partial(answer, present))
+
+    return space.use(look_back, request.assets)
 
 
 # ---- Recall ----

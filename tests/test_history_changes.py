@@ -1,5 +1,10 @@
 """A change is a passage like any other, and history is kept in the cache."""
 
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -138,3 +143,14 @@ def test_a_server_sees_each_new_commit(repo):
             assert server.find(old, action="history") == []
             repo.commit({"human.md": HUMAN.replace("Elm", new)})
             assert server.find(old, action="history") == ["human.md"]
+
+
+def test_a_plain_search_does_not_wait_for_history(repo):
+    repo.commit({"human.md": HUMAN.replace("Elm", "Oak")})
+    with closing(sqlite3.connect(repo.cache / "history.sqlite")) as holder, ThreadPoolExecutor() as pool:
+        holder.execute("BEGIN IMMEDIATE")
+        waiting = pool.submit(changes, repo, "Elm")
+        time.sleep(1)
+        assert repo.find("Oak") == ["human.md"] and not waiting.done()
+        holder.rollback()
+        assert "12 Elm Street" in waiting.result()[0]["snippet"]
