@@ -47,7 +47,7 @@ import zlib
 from bisect import bisect_left
 from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from errno import EINVAL, EPIPE
 from functools import cache, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, groupby, islice, repeat, takewhile
@@ -714,8 +714,7 @@ def inherited_memory(env: Env) -> Memory:
         except NoMemoryError as error:
             if not agent_variable:
                 raise
-            text = f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead."
-            warnings = (text,)
+            warnings = (f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead.",)
     if memory := parents_memory(env, env.get(agent_variable, "")):
         return memory._replace(warnings=warnings)
     if agent_variable:
@@ -770,11 +769,16 @@ def is_repository(root: str) -> bool:
     return exists(join(root, ".git"))
 
 
+def nearest_folder(path: str, is_wanted: Callable[[str], bool] = isdir) -> str:
+    """The path itself, or else the nearest above it that is wanted, if any is."""
+    if is_wanted(path):
+        return path
+    return nearest_folder(dirname(path), is_wanted) if path != dirname(path) else ""
+
+
 def repository_around(folder: str) -> str:
     """The top of the nearest work tree, if there is one. It need not track the folder."""
-    if is_repository(folder):
-        return folder
-    return repository_around(dirname(folder)) if folder != dirname(folder) else ""
+    return nearest_folder(realpath(folder), is_repository)
 
 
 def git_folders(root: str) -> Pair:
@@ -829,8 +833,8 @@ def cache_dir(root: str, env: Env) -> str:
     return "" if is_inside(realpath(parent), real_root) else join(parent, digest_of(os.fsencode(real_root)))
 
 
-def remove_folder(path: str) -> None:
-    """As much of it as we may. Of a symlink, only the link."""
+def remove_path(path: str) -> None:
+    """A file, or as much of a folder as we may. Of a symlink, only the link."""
     import shutil
 
     shutil.rmtree(path, ignore_errors=True)
@@ -842,11 +846,7 @@ def remove_cache_in_git(root: str) -> None:
     """Version 1 kept its copy of the notes where exports and backups carried it out."""
     for name in ("memfs-search", "memfs-search.old"):
         if os.path.lexists(cache := f"{root}/.git/{name}") and not is_link(dirname(cache)):
-            remove_folder(cache)
-
-
-def nearest_folder(path: str) -> str:
-    return path if isdir(path) or path == dirname(path) else nearest_folder(dirname(path))
+            remove_path(cache)
 
 
 def make_private_dir(path: str) -> None:
@@ -868,8 +868,7 @@ def write_file(path: str, text: str, mode: int = 0o600) -> None:
             file.write(encode(text))
         os.replace(draft, path)
     except BaseException:
-        with suppress(OSError):
-            os.remove(draft)
+        remove_path(draft)
         raise
 
 
@@ -2933,7 +2932,7 @@ class Command(NamedTuple):
 
 class Finished(NamedTuple):
     status: int
-    output: bytes
+    output: str
     errors: str
 
 
@@ -2980,7 +2979,7 @@ class Children:
             self.stop(child)
         return child
 
-    def run(self, command: Command, stdin: bytes = b"", progress: Callable[[], object] | None = None) -> Finished:
+    def run(self, command: Command, stdin: str = "", progress: Callable[[], object] | None = None) -> Finished:
         """Run a program to its end. It is stopped after CHILD_SECONDS in which `progress` has not changed."""
         from subprocess import TimeoutExpired
 
@@ -2990,8 +2989,8 @@ class Children:
         try:
             while not states or states.count(states[-1]) < looks:
                 with suppress(TimeoutExpired):
-                    output, errors = child.communicate(stdin, CHILD_SECONDS / looks)
-                    return Finished(child.returncode, output, decode(errors))
+                    output, errors = child.communicate(encode(stdin), CHILD_SECONDS / looks)
+                    return Finished(child.returncode, decode(output), decode(errors))
                 states = [*states[-looks:], progress and progress()]
             raise timed_out(command)
         finally:
@@ -3037,7 +3036,7 @@ def search_paths(env: Env, children: Children) -> StringStream:
     for shell in filter(None, (env.get("SHELL"), "/bin/sh")):
         with suppress(MemfsError):
             login = children.run(Command([shell, "-lc", 'echo "\nPATH=$PATH"'], env, "/"))
-            yield decode(login.output).rpartition("\nPATH=")[2].partition("\n")[0]
+            yield login.output.rpartition("\nPATH=")[2].partition("\n")[0]
 
 
 def find_qmd(env: Env, children: Children) -> Pair:
@@ -3120,7 +3119,7 @@ class QmdStore:
             what = "has a native module built for another Node"
             fix = "npm rebuild -g @tobilu/qmd"
         elif re.search("SQLITE_CORRUPT|SQLITE_NOTADB|malformed", errors):
-            remove_folder(self.folder)
+            remove_path(self.folder)
         return MemfsError("qmd_failed", f"QMD {what} ({last_words(errors)}).", f"Run: {fix}")
 
     def run(self, action: str, progress: Callable[[], object] | None = None) -> Finished:
@@ -3140,7 +3139,7 @@ class QmdStore:
         models = {"embed": model, "generate": absent, "rerank": absent}
         config = json.dumps({"collections": collections, "models": models}, ensure_ascii=False)
         if read_file(self.folder, "index.yml") not in (config, ""):
-            remove_folder(self.folder)  # Another model's vectors are of no use.
+            remove_path(self.folder)  # Another model's vectors are of no use.
         make_private_dir(self.documents)
         if not read_file(self.folder, "index.yml"):
             write_file(join(self.folder, "index.yml"), config)
@@ -3155,8 +3154,7 @@ class QmdStore:
             return []
         except sqlite3.DatabaseError:
             for suffix in ("", "-wal", "-shm"):
-                with suppress(OSError):
-                    os.remove(self.database + suffix)
+                remove_path(self.database + suffix)
             return []
 
     def known(self) -> dict[str, bool]:
@@ -3183,7 +3181,7 @@ class QmdStore:
             finished = self.run("embed", progress=self.known)
         now = self.known()
         if not (any(map(now.get, pending)) if pending else now != known):
-            raise self.failure("embedded nothing", finished.errors or decode(finished.output))
+            raise self.failure("embedded nothing", finished.errors or finished.output)
         return True
 
     def download(self, model: str) -> None:
@@ -3214,7 +3212,7 @@ class QmdStore:
         finished = self.children.run(self.command("--version")._replace(cwd=self.root))
         if finished.status:
             raise self.failure("does not start", finished.errors)
-        return last_words(decode(finished.output)).removeprefix("qmd ")
+        return last_words(finished.output).removeprefix("qmd ")
 
 
 # ---- Vector search ----
@@ -3434,15 +3432,15 @@ class Git(NamedTuple):
     def command(self, *arguments: str) -> Command:
         return Command([*GIT, *arguments], self.env, self.root)
 
-    def attempt(self, *arguments: str, stdin: str = "", answers: Collection[int] = (0, 1)) -> bytes:
+    def attempt(self, *arguments: str, stdin: str = "", answers: Collection[int] = (0, 1)) -> str:
         """Exit status 1 is an answer: no such ref, or conflicts."""
-        finished = self.children.run(self.command(*arguments), encode(stdin))
+        finished = self.children.run(self.command(*arguments), stdin)
         if finished.status not in answers:
             raise git_failure(arguments[0], finished)
         return finished.output
 
     def run(self, *arguments: str, stdin: str = "") -> str:
-        return decode(self.attempt(*arguments, stdin=stdin, answers=[0])).rstrip("\n")
+        return self.attempt(*arguments, stdin=stdin, answers=[0]).rstrip("\n")
 
     def fields(self, *arguments: str, stdin: str = "") -> Strings:
         return self.run(*arguments, stdin=stdin).split("\0")[:-1]
@@ -3453,7 +3451,7 @@ class Git(NamedTuple):
 
     def commit_of(self, name: str) -> str:
         """Empty if there is none."""
-        return decode(self.attempt("rev-parse", "--quiet", "--verify", name)).strip()
+        return self.attempt("rev-parse", "--quiet", "--verify", name).strip()
 
     def uncommitted(self) -> Strings:
         entries = self.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
@@ -3523,7 +3521,7 @@ def read_commits(git: Git, revisions: StringStream, *options: str) -> list[Commi
 
 def shallow_notices(root: str) -> Notices:
     text = "This is a shallow clone: older commits, and their dates, are unknown. To get them: git fetch --unshallow"
-    top = repository_around(realpath(root))
+    top = repository_around(root)
     return (text,) if exists(join(git_folders(top)[1], "shallow")) else ()
 
 
@@ -3531,7 +3529,7 @@ def read_head(git: Git, tables: Tables) -> None:
     """Learn HEAD's files, and when each was made as it is. Where commits were only added, only those are read."""
     head = git.commit_of("HEAD")
     old = tables.state("head")
-    goes_on = bool(old) and decode(git.attempt("merge-base", old, head, answers=range(130))).strip() == old
+    goes_on = bool(old) and git.attempt("merge-base", old, head, answers=range(130)).strip() == old
     files = [(composed(path), entry.split()[1]) for path, entry in git.tree(head).items() if entry.startswith("100")]
     commits = read_commits(git, [head] + [f"^{old}"] * goes_on, "--no-renames") if files else []
     versions = [
@@ -3544,7 +3542,7 @@ def read_head(git: Git, tables: Tables) -> None:
 
 
 def follow_head(root: str, open_git: Callable[[], Git], tables: Tables) -> None:
-    top = repository_around(realpath(root))
+    top = repository_around(root)
     signature = top and ascii(head_signature(top))
     failed = f"{signature} {os.getpid()}"  # The next process tries again.
     if tables.state("signature") not in (signature, failed):
@@ -3684,17 +3682,19 @@ class Chronicle(Writer):
     def record(self, commits: list[Commit], texts: StringMap) -> None:
         command = self.git.command("cat-file", "--batch")
         reader = self.git.children.start(command)
-        with ExitStack() as stack, time_limit(reader, command):
-            stack.callback(self.git.children.stop, reader)
-            for commit in commits:
-                files = []
-                for old_path, path, old_blob, blob in commit.changes:
-                    old = self.text_of(reader, old_path, old_blob)
-                    new = texts.get(path) or self.text_of(reader, path, blob)
-                    if path != old_path and self.is_searched(path):
-                        self.rename(old_path, path)
-                    files.append((describe_note(path if new else old_path, old or new), find_hunks(old, new)))
-                self.record_commit(commit, files)
+        try:
+            with time_limit(reader, command):
+                for commit in commits:
+                    files = []
+                    for old_path, path, old_blob, blob in commit.changes:
+                        old = self.text_of(reader, old_path, old_blob)
+                        new = texts.get(path) or self.text_of(reader, path, blob)
+                        if path != old_path and self.is_searched(path):
+                            self.rename(old_path, path)
+                        files.append((describe_note(path if new else old_path, old or new), find_hunks(old, new)))
+                    self.record_commit(commit, files)
+        finally:
+            self.git.children.stop(reader)
         self.flush()
 
     def record_commit(self, commit: Commit, files: list[tuple[Description, Collection[Hunk]]]) -> None:
@@ -3765,9 +3765,8 @@ def find_heads(git: Git) -> Heads:
     branch = git.run("branch", "--show-current")
     upstream = branch and git.run("for-each-ref", "--format=%(upstream)", f"refs/heads/{branch}")
     remote = branch and git.commit_of(upstream or f"refs/remotes/origin/{branch}")
-    if local and remote:
-        return Heads(local, remote, decode(git.attempt("merge-base", local, remote)).strip())
-    return Heads(local, remote, local)
+    base = git.attempt("merge-base", local, remote).strip() if local and remote else local
+    return Heads(local, remote, base)
 
 
 @contextmanager
@@ -3815,7 +3814,7 @@ def try_merge(git: Git, heads: Heads) -> tuple[str, dict[str, Conflict]]:
     merge = git.attempt("merge-tree", "--write-tree", "-z", "--allow-unrelated-histories", heads.local, heads.remote)
     if not merge:
         raise git_failure("merge-tree", Finished(1, merge, ""))
-    fields = iter(decode(merge).split("\0"))
+    fields = iter(merge.split("\0"))
     tree = next(fields)
     stages: dict[str, Tree] = defaultdict(dict)
     groups = []
@@ -3897,7 +3896,7 @@ def sync_diff(git: Git, cache: str) -> SyncDiff:
             for title, tree in (("file (local)", file), ("block (remote)", block)):
                 sections.append(f"### {title}" if tree else f"### {title}\n\nDeleted on this side.")
                 for path, entry in tree.items():
-                    data = scratch.attempt("cat-file", "-p", entry.split()[1])
+                    data = encode(scratch.attempt("cat-file", "-p", entry.split()[1]))
                     text = note_text("side.md", data)[0]
                     sections += [printable(path), f"Binary, {len(data):,} bytes." if text is None else fenced(text)]
                     bodies.append(data if text is None else text[split_frontmatter(text)[1] :].strip())
@@ -4003,7 +4002,7 @@ def settle(scratch: Git, merged: str, conflicts: dict[str, Conflict], choices: C
 def run_pre_commit(scratch: Git) -> None:
     """The hook sees the merge staged and checked out, as in any commit, but in a folder of its own."""
     asked = Command(["git", "rev-parse", "--git-path", "hooks"], scratch.env, scratch.root)
-    hooks = join(scratch.root, decode(scratch.children.run(asked).output).rstrip("\n"))
+    hooks = join(scratch.root, scratch.children.run(asked).output.rstrip("\n"))
     if os.access(join(hooks, "pre-commit"), os.X_OK):
         work_tree = join(dirname(scratch.env["GIT_INDEX_FILE"]), "tree")
         os.mkdir(work_tree)
@@ -4063,7 +4062,7 @@ def empty_merge_folder(git: Git, cache: str) -> str | None:
     with suppress(OSError):
         make_private_dir(cache)
         folder = join(cache, "merge-" + digest_of(encode(git.root)))
-        remove_folder(folder)
+        remove_path(folder)
         make_private_dir(folder)
         return folder
     return None
@@ -4337,15 +4336,15 @@ def advice_for(request: Request, scope: Scope, match: str) -> StringStream:
         yield "history, for deleted or overwritten text"
 
 
-def first_few(names: Strings, total: int, separator: str = ", ") -> str:
-    more = total - MAX_NAMED_FILES
+def first_few(names: Strings, separator: str = ", ", more: int = 0) -> str:
+    more += len(names) - MAX_NAMED_FILES
     return separator.join([*names[:MAX_NAMED_FILES], f"and {more:,} more"] if more > 0 else names)
 
 
 def problem_notices(problems: Problems) -> StringStream:
     for skipped, verb in ((True, "Skipped"), (False, "Could not fully read")):
         if named := [f"{problem.path} ({problem.cause})" for problem in problems if problem.skipped == skipped]:
-            files = first_few(named, len(named), "; ") + ", which status lists" * (len(named) > MAX_NAMED_FILES)
+            files = first_few(named, "; ") + ", which status lists" * (len(named) > MAX_NAMED_FILES)
             yield f"{verb} {counted(len(named), 'file')}: {files}."
 
 
@@ -4422,8 +4421,10 @@ class Workspace:
 def date_notices(scope: Scope) -> StringStream:
     """Why a filter by date may be wrong."""
     if unclear := [note.path for note in scope.tables.undated()]:
-        cause = f"The date in {first_few(unclear, len(unclear))} is ambiguous or unreadable"
-        yield f"{cause}, so its last change counted. Write it as YYYY-MM-DD."
+        yield (
+            f"The date in {first_few(unclear)} is ambiguous or unreadable, so its last change counted. "
+            "Write it as YYYY-MM-DD."
+        )
     if error := scope.tables.state("git_error"):
         yield f"Dates come from modification times. {error}"
     if scope.tables.is_tracked():
@@ -4450,8 +4451,10 @@ def search(space: Workspace, request: Request) -> Reply:
             # While embedding is unfinished, the nearest of what is ready must not bury a keyword match.
             scope = scope._replace(nearest=passages, vectors_first=request.mode == "semantic" and not qmd_notices)
             if scope.vectors_first and len(passages) < request.limit:
-                cause = f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(passages), 'file')}"
-                notices += (f"{cause}; keyword results fill the rest.",)
+                notices += (
+                    f"QMD gives at most {QMD_MAX_HITS} passages, here from {counted(len(passages), 'file')}; "
+                    "keyword results fill the rest.",
+                )
         return answer_in(scope, request, notices)
 
     return space.use(answer, request.assets)
@@ -4599,7 +4602,7 @@ def status(space: Workspace, request: Request) -> Reply:
 def reindex(space: Workspace) -> Done:
     for index in space.indexes.values():
         index.discard()
-    remove_folder(space.cache)
+    remove_path(space.cache)
     left = filter(exists, (space.cache, join(space.root, ".git/memfs-search")))
     warnings = tuple(f"Could not delete {cache}. Check whose it is." for cache in left if not os.access(cache, os.W_OK))
     count = space.use(lambda scope: scope.tables.note_count())
@@ -4918,7 +4921,8 @@ def as_failure(error: Exception) -> MemfsError:
     return MemfsError("internal", f"Unexpected {error!r:.300}.", "Try --reindex, and please report this.")
 
 
-def failure_text(failure: MemfsError, as_json: bool) -> str:
+def failure_text(error: Exception, as_json: bool) -> str:
+    failure = as_failure(error)
     if as_json:
         return json.dumps({"ok": False, "error": {"code": failure.code, "message": str(failure)}})
     return printable(f"Error: {failure}")
@@ -4982,7 +4986,7 @@ def item_lines(rank: int, item: Item) -> StringStream:
     if isinstance(item, Result):
         return exact_lines(item) if item.lines else result_lines(f"{rank}.", item)
     if isinstance(item, ListedCommit):
-        paths = first_few(item.paths, len(item.paths) + item.more_paths)
+        paths = first_few(item.paths, more=item.more_paths)
         return [f"{item.date[:10]} {item.commit[:8]} {item.subject} ({paths})"]
     if isinstance(item, ListedNote):
         label = (
@@ -5110,7 +5114,7 @@ def tool_result(session: Session, arguments: object, find: Finder, ceiling: floa
         reply = session.call(request, find)
         _, text = fit(reply, int(min(request.max_chars, ceiling)), to_json if as_json else to_answer)
     except Exception as error:
-        return {"content": [{"type": "text", "text": failure_text(as_failure(error), as_json)}], "isError": True}
+        return {"content": [{"type": "text", "text": failure_text(error, as_json)}], "isError": True}
     return {"content": [{"type": "text", "text": text}], "isError": False}
 
 
@@ -5272,7 +5276,6 @@ class Server:
 
 SCRIPT_NAME = "memfs_search.py"
 BRIDGE_NAME = "memfs_search.mjs"
-RECALL_MILLISECONDS = 280  # A turn is held for 300 at most.
 MARK = "Written by memfs_search.py"
 BRIDGE = """, which holds all the logic. Letta Code loads only JavaScript.
 import { spawn } from "node:child_process";
@@ -5285,6 +5288,7 @@ import { fileURLToPath } from "node:url";
 const CONFIG = __CONFIG__;
 const SCRIPT = isAbsolute(CONFIG.script) ? CONFIG.script : fileURLToPath(new URL(CONFIG.script, import.meta.url));
 const SWITCHES = join(process.env.LETTA_CONFIG_DIR || join(homedir(), ".letta"), "mods", CONFIG.switches);
+const RECALL_MILLISECONDS = 280; // A turn is held for 300 at most.
 // An import, unlike a script, starts from cached bytecode.
 const START = "import sys; sys.path.append(sys.argv.pop(1)); import memfs_search; memfs_search.start()";
 const parts = (content) => (typeof content === "string" ? [{ type: "text", text: content }] : content ?? []);
@@ -5369,7 +5373,7 @@ export default function activate(letta) {
     const user = event.input.findLast((item) => item.role === "user");
     if (!user || !ctx.memfs?.memoryDir || process.env.LETTA_CODE_AGENT_ROLE === "subagent") return;
     // Letta would wait for ever. A late answer is dropped, but the indexing that made it late goes on.
-    const signal = AbortSignal.timeout(CONFIG.recallMs);
+    const signal = AbortSignal.timeout(RECALL_MILLISECONDS);
     const late = new Promise((resolve) => signal.addEventListener("abort", resolve));
     const found = await Promise.race([recall(user, { ...ctx, signal }).catch(() => {}), late]);
     if (!found?.context) return;
@@ -5435,7 +5439,6 @@ def bridge_source(script: str, python: str = "python3", owns_script: bool = Fals
         "pythons": pythons,
         "maxBytes": MAX_REQUEST_BYTES - 100,
         "switches": SWITCHES,
-        "recallMs": RECALL_MILLISECONDS,
         "tool": tool,
     }
     return f"// {MARK}" + BRIDGE.replace("__CONFIG__", json.dumps(config))
@@ -5496,7 +5499,7 @@ def uninstall(env: Env) -> Done:
         ours.append(script)
     for path in ours:
         os.remove(path)
-    remove_folder(dirname(switch_file(env, "")))
+    remove_path(dirname(switch_file(env, "")))
     with suppress(OSError):
         os.rmdir(bytecode)
     return Done(f"Removed {', '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed.", ours)
@@ -5769,7 +5772,7 @@ class LettaServer(Server):
                 return recall(self.session.workspace(find()), params["message"], params["conversation"])._asdict()
             text = self.command(slash_options(params["command"]), find)
         except Exception as error:
-            text = failure_text(as_failure(error), as_json=False)
+            text = failure_text(error, as_json=False)
         return {"content": [{"text": fenced(text)}]}  # Letta renders a command's output as markdown.
 
     def command(self, options: Options, find: Finder) -> Any:
@@ -5814,10 +5817,9 @@ def main(argv: Texts) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        failure = as_failure(error)
-        emit(failure_text(failure, as_json), sys.stdout if as_json else sys.stderr)
+        emit(failure_text(error, as_json), sys.stdout if as_json else sys.stderr)
         if "--hook" not in flags_in(argv):  # To a host, status 2 blocks the prompt.
-            return 2 if failure.code == "bad_arguments" else 1
+            return 2 if as_failure(error).code == "bad_arguments" else 1
     finally:
         session.close()
     return 0
