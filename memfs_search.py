@@ -1313,7 +1313,7 @@ def split_evidence(passage: Passage) -> Pair:
     context = f"{passage.trail} {passage.day and date_words(passage.day)} \3"
     aside = " ".join([found[0] for found in regex(ASIDE).finditer(text)])
     evidence = regex(ASIDE).sub("\n", text) if aside else text
-    if regex(r"\n(?!#+ )[^\w\n]*[\w\x80-\U0010ffff]").search(evidence):  # more than headings
+    if regex(r"\n(?!#+ )[^\w\n]*(?:\w|[^\x00-\x7f])").search(evidence):  # more than headings
         return context + evidence, aside
     return "", context + text
 
