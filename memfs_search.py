@@ -1007,12 +1007,12 @@ SPOKEN_DATES = (
     rf"(?<![^\W_])(?=({MONTH_NAME}[-_ .,]{{0,2}}(?:de )?{YEAR})(?P<day>))",
 )
 RELATIVE_DATE = r"""(?xi) \b (?:
-    today | yesterday | day\ before\ yesterday | last\ \w{3,6}day
+    \Anow\Z | today | this\ morning | last\ night | yesterday | day\ before\ yesterday | last\ \w{3,6}day
     | (?: (?P<reach> last | past | this )\ )?
       (?: (?P<count> \d{1,5} | an? | one | two | three | four | five | six )\ ? )?
       (?P<unit> (?:hour|day|week|month|year)s? | (?<=\d)[hdwy] ) (?(count) (?P<ago> \ ago )? )
 ) \b (?!\ of\b)"""
-DAYS_BACK = {"today": 0, "yesterday": 1, "day before yesterday": 2}
+DAYS_BACK = {"now": 0, "today": 0, "this morning": 0, "last night": 1, "yesterday": 1, "day before yesterday": 2}
 COUNTS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6}
 UNIT_DAYS = {"h": 1 / 24, "d": 1, "w": 7, "m": 31, "y": 365}
 
@@ -1079,6 +1079,7 @@ LABEL = r"(?:[\w-]+|[*A-Z][\w *-]{,30}):[*\s]"
 BLOCK = rf"""(?xm) ( (?P<indent>[ \t]{{,40}})
     (?: (?P<fence>```+|~~~+) [^`\n]*$ (?s:.*?) (?: \n[ \t]*(?P=fence)[`~]*[ \t]*$ | (?=\n\Z) )
       | ^(?P<hashes>\#{{1,6}}) [ \t].*
+      | ^(?P<date_line> [*_]* (?:\w{{1,9}},?[ ]){{,3}} (?:19|20)\d\d (?:[-/.]\d\d){{,2}} [*_:]* ) $
       | (?P<bullet>{BULLET}|\|)? .*
         # A sentence that is wrapped goes on, unless the next line is blank or starts something.
         (?: (?<![.!?:|\n]) \n (?![ \t]*(?:$|{BULLET}|\#+[ ]|[|>]|<!|```|~~~|\W*\d+[-./]\d+[-./]|{LABEL})) .* ){{,50}}
@@ -1098,13 +1099,17 @@ MAX_PASSAGES = 2**16  # about so many of one note, however short its blocks
 NAME_EDGE = "\2"  # around each of a note's names, so that a query can be matched to the whole of one
 NAMING_FIELDS = r"(?:metadata\.)?(?:name|title|description|summary|alias|aliases|tags|keywords)"
 CONFLICT = r"(?ms)(?=.*^<{7}(?: |$)).*^>{7}(?: |$)"
+# Over the path, the fields as key=value and, after a NUL, how the body opens.
 RETIRED = r"""(?xmi)
     \A.*/_?archive[ds]?/
-  | ^(?:metadata\.|\*\*)? (?:
-        status [=:* ]+ (?:superseded|deprecated|obsolete|outdated|archived|retired|replaced|expired
-            |rejected|declined|withdrawn|abandoned|cancell?ed)\b
-      | (?:superseded|replaced).?by = (?!null$|none$|false$|~$).
-      | (?:archived|deprecated) = (?:true|yes)$ )"""
+  | ^(?:metadata\.)? (?: (?:superseded|replaced).?by = (?!null$|none$|false$|~$).
+                       | (?:archived|deprecated) = (?:true|yes)$ )
+    # In the body, only above the first section, where it speaks for the whole note.
+  | (?: ^(?:metadata\.)?(?=status=) | \0 \s* (?:\#[ ].*\n)? (?:(?!\#).*\n)*? (?:[-*>#|]+[ ])? [*_]* )
+    (?: status [=:*_|\s]+ | (?=superseded\W+by)
+      | this[ ](?:note|doc|document|file|page|ADR|decision)[ ](?:is|was|has[ ]been)[ ] )
+    (?:superseded|deprecated|obsolete|outdated|archived|retired|replaced|expired
+        |rejected|declined|withdrawn|abandoned|cancell?ed) (?![a-z] | [ ](?!(?:by|in|on|as|for|since|after)\b)[a-z])"""
 
 
 def clean_cut(text: str, start: int, limit: int) -> int:
@@ -1134,13 +1139,16 @@ def entry_day(text: str, is_heading: bool) -> str:
 
 
 def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> PassageStream:
-    """Each heading, paragraph, list item, table row or code block, with the blank lines after it."""
+    """Each heading, paragraph, list item, table row or code block, with the blank lines after it.
+
+    A date on a line of its own is the lowest kind of heading.
+    """
     last = Passage("", depth=sys.maxsize)
     above = [Passage("", depth=0)]  # what is still open, each with the trail that it gives to what stands under it
     for found in regex(BLOCK).finditer(text.rstrip() + "\n"):
-        block, indent, _, hashes, bullet = found.groups("")
+        block, indent, _, hashes, date_line, bullet = found.groups("")
         is_item = last.text.lstrip()[:1] == "|" if bullet == "|" else bool(bullet)  # A table's first row is its header.
-        depth = len(hashes) or TEXT_DEPTH + 2 * len(indent) + is_item
+        depth = len(hashes) or TEXT_DEPTH + 2 * len(indent) + is_item - bool(date_line)
         if depth > last.depth and len(above) < MAX_TRAIL and not regex(PLAIN_PARAGRAPH).fullmatch(last.text):
             label = shortened(last.text.partition("\n")[0], TRAIL_LINE_CHARS) + "\n"
             above.append(last._replace(trail=last.trail + label * (last.line != title_line)))
@@ -1233,7 +1241,7 @@ def describe_note(path: str, text: str) -> Description:
         title=heading_text(title * is_note_name(path)),
         description=", ".join(fields.get("description", ())),
         conflict="<<<<<<<" in text and bool(regex(CONFLICT).match(text)),
-        retired=bool(regex(RETIRED).search(f"/{path}{lines}\n{opening}")),
+        retired=bool(regex(RETIRED).search(f"/{path}{lines}\n\0{opening}")),
     )
     name = without_extension(path)
     names = [name, basename(name), note.title, *map(date_words, chain(*dates))]
@@ -1287,19 +1295,27 @@ def at_their_lines(passages: PassageStream) -> str:
 # ---- Text that is no evidence ----
 
 LINK = r"(?:\[\[[^]\n]+\]\]|\[[^]\n]*\]\((?!\w+:)[^)\n]*\)|[\w./-]+\.md\b)"
+UNANSWERED = r"""(?: : | [ ](?:about|wh\w+|how|if)\b ) [^.!?;:,—\n]+ [.?"* ]*
+    (?=\s*\Z | \n(?:[-*+][ ](?!\W*A(?:nswer)?:) | Q:))"""
 ASIDE = rf"""(?x)
     <!--(?s:.*?)--> | ~~[^~]+~~
-    # A search that was logged.
-  | "query":.*
+    # A search that was logged, or a question without its mark that nothing answers.
+  | "query":.* | \(query=.*
+  | asked {UNANSWERED} | Asked {UNANSWERED} | Q(?:uestion)? {UNANSWERED}
   | \n (?P<start> [ \t>]*(?P<bullet>{BULLET})? ) (?:
         # A line that points at another note, with or without saying what is there.
         (?=.*\] | .*\.md) (?:
             (?:[\w *]{{1,30}}:[* ]+)? [*"`\[]* {LINK} [*"`\]]* (?:[ ]*[-–—:,|·].* | [ ]*(?=\n))
           | \|.*\|[ ]* {LINK} [ |]*(?=\n) )
+        # A table's row with only its first cell filled.
+      | \| [^|\n]+ \| (?:[ ?|]|TB[CD]|TODO)* \| [ ]*(?=\n)
         # A line that ends like one of these: a placeholder; a label or a question with nothing after it but its like.
-      | (?=.*\n(?<=[:?}}>_DO*" ]\n)) (?:
-            (?:[^:\n]{{1,40}}:[* ]*)? (?:\{{\{{.*\}}\}} | <[\w ]+> | TBD | TODO | _{{3,}} | \?+) [ ]*(?=\n)
-          | (?: [^:\n]{{1,40}}: | [^.!\n]+\? ) [*" ]* (?=\s*\Z | \n(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][* ]*\n)) )
+      | (?=.*\n(?: (?<=[]:?}}>_CDO*"…) ]\n) | (?<=\.\.\n) )) (?:
+            (?:[^:\n]{{1,40}}:[:* ]*)?
+            (?: \{{\{{.*\}}\}} | <%.*%> | <[\w ]+> | TB[CD] | TODO | _{{3,}} | \?+ | \.\.\. | …
+              | _?[\[(] (?i:fill|insert|enter|your|to[ ]be|optional)\b [^])\n]* [])][_*]? ) [ ]*(?=\n)
+          | (?: [^:\n]{{1,40}}::? | [^.!\n]+\? ) [*" ]*
+            (?=\s*\Z | \n(?!\W*A(?:nswer)?:[ *]*\w)(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][:* ]*\n)) )
     )"""
 
 
@@ -1547,9 +1563,6 @@ class Analyser:
 # ---- Reading files ----
 
 
-DOT = ord(".")
-
-
 class Folder(NamedTuple):
     path: bytes  # empty, or ending in a slash
     stamps: Stamps  # of its regular files, by name
@@ -1575,7 +1588,7 @@ def link_problem(root: str, path: str, assets: bool) -> str:
 
 def list_folder(path: bytes) -> Stamps:
     """On a large memory this is most of a search, and a loop written in Python would add a tenth to it."""
-    names = [name for name in os.listdir(path) if name[0] != DOT and name != b"node_modules"]
+    names = [name for name in os.listdir(path) if name[:1] != b"." and name != b"node_modules"]
     with suppress(FileNotFoundError):
         return dict(zip(names, map(stamp_of, map(lstat, map(path.__add__, names)))))
     stamps = {}
@@ -1776,9 +1789,9 @@ class Tables:
         return self.value("SELECT 1 FROM head")
 
     def rows_with(self, term: str) -> Integers:
-        """As one string, which is three times as quick as a tuple for each."""
-        rows = self.value("SELECT group_concat(rowid) FROM fts WHERE fts MATCH ?", term)
-        return sorted(json.loads(f"[{rows}]")) if rows else []
+        """As one string, which is three times as quick as a tuple for each, and quicker than json_group_array."""
+        rows = self.value("SELECT printf('[%s]', group_concat(rowid)) FROM fts WHERE fts MATCH ?", term)
+        return sorted(json.loads(rows))
 
     def notes_where(self, condition: str, *values: object) -> Notes:
         return [Note(*row) for row in self.run(f"SELECT {NOTE_COLUMNS} FROM searched WHERE {condition}", *values)]
@@ -2160,14 +2173,15 @@ SPECIFIC = r"[A-Z\d_]|[\w][./@:+#]+\w|^[-#@$.]+\w|\w[+#]"
 # The stop words of other languages, commonest first. Some are English words, so a query must show its language.
 LANGUAGES = """
     der die das und ist ein eine nicht mit den im von zu auf fur dem des ich wo wie wer wann warum welche welcher mein
-        meine meinen hat habe haben sind war wird wir sie es er bei nach aus einen einem zum zur oder uber,
+        in an was meine meinen hat habe haben sind war wird wir sie es er bei nach aus einen einem zum zur oder uber,
     le la les de et est un une des du que pas dans pour je il ou qui quel quelle quand comment quoi ce cette mon ma mes
-        sur avec au aux en ne se sont ai nous elle l d j qu pourquoi,
-    el la los las de que en un una es y del por con para se donde cual cuando como quien cuanto mi mis su al lo esta,
+        sur avec au aux en ne se sont ai nous elle l d j qu pourquoi a on,
+    el la los las de que en un una es y del por con para se donde cual cuando como quien cuanto mi mis su al lo esta
+        a no,
     os de da que em um uma para com nao o e do na dos das ao por onde qual quando como quem quanto meu minha eu foi esta
-        se nos nas ele ela tem sobre pelo pela,
-    il la di che un una per con non le e gli del della dove quale quando chi cosa mio mia sono ho si al nel lo da,
-    de het een en van dat niet op te met voor ik waar wat wie wanneer hoe mijn zijn er heb heeft aan bij,
+        se nos nas ele ela tem sobre pelo pela a as no,
+    il la di che un una per con non le e gli del della dove quale quando chi cosa mio mia sono ho si al nel lo da a in,
+    de het een en van dat niet op te met voor ik waar wat wie wanneer hoe mijn zijn er heb heeft aan bij is in was,
     och att det som en ett ar pa av med inte jag var vad vem nar hur min mitt har till den,
     na nie sie jest ze jak od po dla czy w z gdzie kiedy kto co moj moja,
     ve bir bu ile icin de da ne nerede nasil kim mi benim,
@@ -3739,10 +3753,10 @@ class Heads(NamedTuple):
 
     local: str
     remote: str
-    base: str
+    base: str  # the local one, unless there are two
 
     def have_diverged(self) -> bool:
-        return bool(self.local and self.remote) and self.base not in (self.local, self.remote)
+        return self.base not in (self.local, self.remote)
 
 
 class Conflict(NamedTuple):
@@ -4740,15 +4754,15 @@ def read_array(value: object, takes_pairs: bool = False) -> Texts:
 
 
 def read_date(value: object) -> str:
-    """A day or a month, as ISO. A stretch of time, such as last week, stands for its first day."""
+    """A day, a month or a year, as ISO. A stretch of time, such as last week, stands for its first day."""
     from datetime import date
 
     text = one_line(str(value))[:40]
     with suppress(ValueError, IndexError):
         if relative := regex(RELATIVE_DATE).fullmatch(text):
             return relative_days(relative)[0]
-        reading = text if re.fullmatch(r"\d{4}(-\d\d){1,2}", text) else plain_date(find_dates(text))
-        date.fromisoformat(f"{reading}-01"[:10])
+        reading = text if re.fullmatch(r"\d{4}(-\d\d){,2}", text) else plain_date(find_dates(text))
+        date.fromisoformat(f"{reading}-01-01"[:10])
         return reading
     raise ValueError("a date as YYYY-MM-DD, a month as YYYY-MM, or a time like 7d, yesterday or last week")
 
@@ -4823,8 +4837,8 @@ def ignored_arguments(request: Request) -> tuple[Request, Notices]:
 
 
 def parse_resolutions(text: str) -> Choices:
-    example = '[{"label": "system/persona", "resolution": "file"}]'
-    wrong_form = bad_arguments("--resolutions has the wrong form.", f"Write {example}, with file or block.")
+    fix = 'Write [{"label": "system/persona", "resolution": "file"}], with file or block.'
+    wrong_form = bad_arguments("--resolutions has the wrong form.", fix)
     items = parse_json(encode(text), "--resolutions")
     choices = {}
     for item in items if isinstance(items, list) else [None]:
@@ -5485,8 +5499,7 @@ def install(env: Env) -> Done:
     py_compile.compile(script)
     write_file(bridge, bridge_source(script, sys.executable, copies or owns_script(bridge)), 0o644)
     write_file(launcher, LAUNCHER.format(python=printable(sys.executable)), 0o755)
-    warnings = tuple(js_mod_advice(env))
-    return Done(f"Installed {', '.join(files)}. In Letta Code, run /reload.", files, warnings=warnings)
+    return Done(f"Installed {', '.join(files)}. In Letta Code, run /reload.", files, warnings=tuple(js_mod_advice(env)))
 
 
 def uninstall(env: Env) -> Done:

@@ -13,7 +13,14 @@ def day(back):
     return str(date.today() - timedelta(back))
 
 
-@pytest.mark.parametrize("log", [LOG, "- 2 March 2026: Deploy failed on a full disk.\n- 2026/8/19 Deploy went well.\n"])
+@pytest.mark.parametrize(
+    "log",
+    [
+        LOG,
+        "- 2 March 2026: Deploy failed on a full disk.\n- 2026/8/19 Deploy went well.\n",
+        "**March 2, 2026**\n\nRain.\n\nDeploy failed on a full disk.\n\n2026-08-19\n\nDeploy went well.\n",
+    ],
+)
 @pytest.mark.parametrize("exact", [False, True])
 def test_dates_go_by_a_logs_entries_and_show_only_those_that_pass(server, memory, log, exact):
     memory.write({"log.md": log})
@@ -36,11 +43,22 @@ def test_a_month_in_a_path_counts(server, memory):
     memory.write({"journal/2024-05.md": "A heron.", "2024/06/notes.md": "A heron too."})
     assert server.find("heron", since="2024-05-20", until="2024-05") == ["journal/2024-05.md"]
     assert server.find("heron", since="2024-06", until="2024-06") == ["2024/06/notes.md"]
+    assert (len(server.find("heron", since="2024", until="2024")), server.find("heron", until="2023")) == (2, [])
 
 
 @pytest.mark.parametrize(
     ("phrase", "back"),
-    [("today", 0), ("Yesterday", 1), ("24h", 1), ("3 days ago", 3), ("two days ago", 2), ("last week", 7), ("2w", 14)],
+    [
+        ("today", 0),
+        ("Yesterday", 1),
+        ("24h", 1),
+        ("3 days ago", 3),
+        ("two days ago", 2),
+        ("last week", 7),
+        ("2w", 14),
+        ("now", 0),
+        ("last night", 1),
+    ],
 )
 def test_a_filter_takes_a_relative_date(server, memory, phrase, back):
     memory.write({f"{day(back)}.md": "tea", f"{day(back + 1)}.md": "tea"})

@@ -40,9 +40,19 @@ NO_EVIDENCE = [
     '---\nrelated: "[[Boiler warranty]]"\n---\nA newsletter.',
     "- Boiler warranty:\n- Roof: slate",
     "Boiler warranty: {{date}}",
+    "- Boiler warranty: [fill in]",
+    "- **Boiler warranty:** _(optional)_",
+    "Boiler warranty: <% tp.date.now() %>",
+    "Boiler warranty: ...",
+    "Boiler warranty::\nRoof::",
+    "| Thing | Until |\n|---|---|\n| Boiler warranty | |\n| Roof | 2040 |",
+    "| Thing | Until | By |\n|---|---|---|\n| Boiler warranty | TBD | ? |",
     "Roof: slate.\n\n## Boiler warranty\n-\n\n## Meters\nIn the hall.",
     "- What is the boiler warranty?\n- Who has the key?",
     '> memfs_search {"query": "boiler warranty"}',
+    'memfs_search(query="boiler warranty")',
+    "- Q: how long is the boiler warranty\n- Fixed the footer.",
+    "- Ann asked about the boiler warranty.\n- Fixed the footer.",
     "<!-- boiler warranty -->\nFixed the footer.",
     "~~The boiler warranty ends in May.~~",
 ]
@@ -60,6 +70,12 @@ def test_text_that_is_no_evidence_is_never_strong_and_ranks_below_an_answer(serv
     "text",
     [
         "What is the boiler warranty?\nTen years.",
+        "- Q: how long is the boiler warranty\n- A: ten years",
+        "- Q: how long is the boiler warranty?\n- A: ten years",
+        "Ann asked about the boiler warranty. It is ten years.",
+        "Ann asked for a longer boiler warranty.",
+        "| Thing | Until | By |\n|---|---|---|\n| Boiler warranty | | Haldane |",
+        "Boiler warranty: [ten years, parts]",
         "- Boiler warranty:\n  - ten years",
         "[[Ann]] has the boiler warranty.",
     ],
@@ -84,6 +100,28 @@ def test_a_retired_note_counts_for_less_and_is_labelled(server, memory, path, fi
     current, retired = server.search("CI provider")["results"]
     assert (current["path"], "retired" in current, retired["retired"]) == ("z.md", False, True)
     assert server.text("CI provider").count("retired") == 1
+
+
+@pytest.mark.parametrize(
+    ("opening", "is_retired"),
+    [
+        ("# 3. Builds\n\nDate: 2024-01-05\n\n## Status\n\nSuperseded by [9](z.md)", True),
+        ("# Builds\n\n* Status: deprecated\n* Deciders: Ann", True),
+        ("**Status**: Rejected (too dear)", True),
+        ("| Field | Value |\n|---|---|\n| Status | Obsolete |", True),
+        ("# Builds\nThis note has been replaced by z.md.", True),
+        ("Superseded by z.md", True),
+        ("# Builds\n\n## Status\n\nAccepted. Supersedes 2.", False),
+        ("# Builds\n\n## Status\n\nDeprecated steps were removed.", False),
+        ("# Services\n\n## Jenkins\nStatus: cancelled", False),
+        ("# Services\n- Jenkins\n  - Status: cancelled", False),
+        ("This flight was cancelled.", False),
+        ("Deprecated: the old runner.", False),
+    ],
+)
+def test_a_body_retires_its_note_only_where_it_speaks_for_the_whole(memory, opening, is_retired):
+    [result] = memory.write({"a.md": opening + "\n\nOur CI provider is Travis."}).search("CI provider")["results"]
+    assert ("retired" in result) == is_retired
 
 
 @pytest.mark.parametrize("copies", [4, 45])

@@ -212,3 +212,9 @@ def test_no_query_raises(shared, query):
     memory, server = shared
     memory.write({"y.md": query.encode("utf-8", "replace")})
     assert server.search(query)["ok"]
+
+
+def test_a_stop_word_that_english_shares_does_not_hide_the_language(memory):
+    memory.write({"a.md": "A senha do wifi é girassol, e a chave da casa fica no vaso."})
+    report = memory.search("qual a senha do wifi")
+    assert (report["match"], report["unknown_words"]) == ("strong", [])
