@@ -53,6 +53,7 @@ from functools import cache, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, groupby, islice, repeat, takewhile
 from itertools import count as count_from
 from operator import attrgetter
+from os import environ
 from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, realpath
 from stat import S_ISDIR, S_ISREG
 
@@ -1079,12 +1080,14 @@ LABEL = r"(?:[\w-]+|[*A-Z][\w *-]{,30}):[*\s]"
 BLOCK = rf"""(?xm) ( (?P<indent>[ \t]{{,40}})
     (?: (?P<fence>```+|~~~+) [^`\n]*$ (?s:.*?) (?: \n[ \t]*(?P=fence)[`~]*[ \t]*$ | (?=\n\Z) )
       | ^(?P<hashes>\#{{1,6}}) [ \t].*
-      | ^(?P<date_line> [*_]* (?:\w{{1,9}},?[ ]){{,3}} (?:19|20)\d\d (?:[-/.]\d\d){{,2}} [*_:]* ) $
+        # The lowest kind of heading: a line that is underlined, or is only a date.
+      | ^(?P<caption> \w[^:\n]{{,80}} \n (?:===+|---+)
+                    | [*_]* (?:\w{{1,9}},?[ ]){{,3}} (?:19|20)\d\d (?:[-/.]\d\d){{,2}} [*_:]* ) $
       | (?P<bullet>{BULLET}|\|)? .*
         # A sentence that is wrapped goes on, unless the next line is blank or starts something.
         (?: (?<![.!?:|\n]) \n (?![ \t]*(?:$|{BULLET}|\#+[ ]|[|>]|<!|```|~~~|\W*\d+[-./]\d+[-./]|{LABEL})) .* ){{,50}}
     ) \s*\n )"""
-PLAIN_PARAGRAPH = rf"(?s)(?!\s*(?:{BULLET}|#)).*[.`-]\s*"  # which introduces no list
+PLAIN_PARAGRAPH = rf"(?s)(?!\s*(?:{BULLET}|#)|\w[^\n]*\n---).*[.`-]\s*"  # which introduces no list
 HEADING_DATE = r"(.{,100}(?:19|20)\d\d.{,20})"
 ENTRY_DATE = r"""(?xi) (?=.{,40}(?:19|20)\d\d) \W{,40}
     (?: (?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+ )? ( (?:[a-z]{3,9}\W{1,2})? \d.{5,24} )"""
@@ -1127,7 +1130,7 @@ def shortened(text: str, size: int) -> str:
 
 
 def heading_text(line: str) -> str:
-    return re.sub(r" #+$", "", line[:LINE_CHARS].lstrip("#").strip()).rstrip()
+    return re.sub(r"\s+#+$", "", line[:LINE_CHARS].lstrip("#").strip())
 
 
 def entry_day(text: str, is_heading: bool) -> str:
@@ -1139,20 +1142,17 @@ def entry_day(text: str, is_heading: bool) -> str:
 
 
 def cut_blocks(text: str, line: int = 1, title_line: int = 0) -> PassageStream:
-    """Each heading, paragraph, list item, table row or code block, with the blank lines after it.
-
-    A date on a line of its own is the lowest kind of heading.
-    """
+    """Each heading, paragraph, list item, table row or code block, with the blank lines after it."""
     last = Passage("", depth=sys.maxsize)
     above = [Passage("", depth=0)]  # what is still open, each with the trail that it gives to what stands under it
     for found in regex(BLOCK).finditer(text.rstrip() + "\n"):
-        block, indent, _, hashes, date_line, bullet = found.groups("")
-        is_item = last.text.lstrip()[:1] == "|" if bullet == "|" else bool(bullet)  # A table's first row is its header.
-        depth = len(hashes) or TEXT_DEPTH + 2 * len(indent) + is_item - bool(date_line)
+        block, indent, _, hashes, caption, bullet = found.groups("")
+        is_row = bullet == "|" and regex(r"\s*\|.*\n").fullmatch(last.text)  # A table's first line is its header.
+        depth = len(hashes) or TEXT_DEPTH + 2 * len(indent) + bool(is_row or bullet.strip("|")) - bool(caption)
         if depth > last.depth and len(above) < MAX_TRAIL and not regex(PLAIN_PARAGRAPH).fullmatch(last.text):
             label = shortened(last.text.partition("\n")[0], TRAIL_LINE_CHARS) + "\n"
             above.append(last._replace(trail=last.trail + label * (last.line != title_line)))
-        while above[-1].depth >= depth:
+        while above[-1].depth >= depth or (not is_row and above[-1].text.startswith("|")):
             above.pop()
         last = Passage(block, line, above[-1].trail, entry_day(block, bool(hashes)) or above[-1].day, depth)
         yield last
@@ -1789,8 +1789,8 @@ class Tables:
         return self.value("SELECT 1 FROM head")
 
     def rows_with(self, term: str) -> Integers:
-        """As one string, which is three times as quick as a tuple for each, and quicker than json_group_array."""
-        rows = self.value("SELECT printf('[%s]', group_concat(rowid)) FROM fts WHERE fts MATCH ?", term)
+        """As one string, which is three times as quick as a tuple for each."""
+        rows = self.value("SELECT json_group_array(rowid) FROM fts WHERE fts MATCH ?", term)
         return sorted(json.loads(rows))
 
     def notes_where(self, condition: str, *values: object) -> Notes:
@@ -1990,6 +1990,7 @@ class Writer:
 
 CLOCK_TICK_NS = 2 * 10**9  # The coarsest file timestamps in use, FAT's.
 DISK_RETRY_SECONDS = 60
+MAX_CHANGES = 5_000  # by one connection. FTS5's write buffer never shrinks, and slows each search by a fifth.
 DAMAGE = "malformed|corrupt|not a database|another version|decode|vtable|file format"
 
 
@@ -2118,7 +2119,7 @@ class Index:
         os.close(os.open(self.file, os.O_RDWR | os.O_CREAT, 0o600))  # Its journal gets the same mode.
         self.disk_problem = ""
         self.disk_retry_at = 0
-        if self.tables and stamp_of(os.stat(self.file)) == self.stamp:
+        if self.tables and self.tables.db.total_changes < MAX_CHANGES and stamp_of(os.stat(self.file)) == self.stamp:
             return self.tables
         return self.open(f"{file_uri(self.file)}?mode=rw")
 
@@ -2277,7 +2278,7 @@ def part_type(word: str, words: Strings) -> MatchType:
 
 
 def identifier_phrases(words: Strings, extras: Strings) -> Iterator[Phrase]:
-    camel = [part for extra in extras if "^" in extra for part in extra.split("^")]
+    camel = list(chain(*(extra.split("^") for extra in extras if "^" in extra)))
     for word in filterfalse(STOP_WORDS.__contains__, words):
         yield [word], part_type(word, words)
     for part in filterfalse(STOP_WORDS.__contains__, camel):
@@ -3535,8 +3536,7 @@ def read_commits(git: Git, revisions: StringStream, *options: str) -> list[Commi
 
 def shallow_notices(root: str) -> Notices:
     text = "This is a shallow clone: older commits, and their dates, are unknown. To get them: git fetch --unshallow"
-    top = repository_around(root)
-    return (text,) if exists(join(git_folders(top)[1], "shallow")) else ()
+    return (text,) if exists(join(git_folders(repository_around(root))[1], "shallow")) else ()
 
 
 def read_head(git: Git, tables: Tables) -> None:
@@ -4041,8 +4041,9 @@ def commit_merge(git: Git, heads: Heads, choices: Choices, folder: str | None) -
     has_identity = git.attempt("config", "user.name") and git.attempt("config", "user.email")
     identity = () if has_identity else ("-c", "user.name=memfs_search", "-c", "user.email=memfs_search@localhost")
     message = "Merge remote memory\n\n" + "".join(f"{label}: kept {choices[label]}\n" for label in sorted(choices))
-    parents = ("-p", heads.local, "-p", heads.remote)
-    return git.run(*identity, "commit-tree", "--no-gpg-sign", *parents, tree, stdin=message)
+    return git.run(
+        *identity, "commit-tree", "--no-gpg-sign", "-p", heads.local, "-p", heads.remote, tree, stdin=message
+    )
 
 
 def check_writable(git: Git, paths: StringSet) -> None:
@@ -5150,7 +5151,7 @@ class Server:
 
     def __init__(self, session: Session, find: Finder) -> None:
         from queue import SimpleQueue
-        from threading import Lock, Thread
+        from threading import Lock
 
         self.session = session
         self.find = find
@@ -5159,10 +5160,11 @@ class Server:
         self.awaited: set[int | str] = set()
         self.running: int | str | None = None
         self.output_lock = Lock()
-        self.reader = Thread(target=self.read, daemon=True)
 
     def serve(self) -> None:
-        self.reader.start()
+        from threading import Thread
+
+        Thread(target=self.read, daemon=True).start()
         for call in iter(self.calls.get, None):
             # A batch, which clients of 2025-03-26 may send, is answered as one.
             self.send(list(filter(None, map(self.run, call))) if isinstance(call, list) else self.run(call))
@@ -5536,7 +5538,7 @@ def with_folder(item: Any, folder: str) -> Any:
 def for_terminal(report: SearchReport) -> str:
     """With paths that open from anywhere and, unless NO_COLOR is set, the query's words in colour."""
     text = to_text(with_folder(report, report.memory_dir))
-    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+    if environ.get("NO_COLOR") or environ.get("TERM") == "dumb":
         return text
     words = words_of(" ".join([report.query, *report.corrections.values()]))
     stems = "|".join(re.escape(word[:STEM_LETTERS]) for word in set(words) - STOP_WORDS)
@@ -5583,14 +5585,13 @@ class Options(NamedTuple):
 
     def memory(self) -> Memory:
         """What the caller names comes before the environment."""
-        env = os.environ
         if self.memory_dir is not None:
             memory = named_memory(self.memory_dir, "--memory-dir")
         else:
-            memory = inherited_memory(env) if self.agent is None else memory_by_id_or_name(env, self.agent)
-        caller = env.get("AGENT_ID") or env.get("LETTA_AGENT_ID", "")
+            memory = inherited_memory(environ) if self.agent is None else memory_by_id_or_name(environ, self.agent)
+        caller = environ.get("AGENT_ID") or environ.get("LETTA_AGENT_ID", "")
         for agent in (caller, basename(dirname(memory.root))):
-            if (folder := agent_folder(env, agent)) and os.path.samefile(folder, memory.root):
+            if (folder := agent_folder(environ, agent)) and os.path.samefile(folder, memory.root):
                 return memory._replace(agent=agent, is_own=agent == caller)
         return memory
 
@@ -5820,7 +5821,7 @@ def asks_for_json(argv: Texts) -> bool:
 
 def main(argv: Texts) -> int:
     as_json = asks_for_json(argv)
-    session = Session(os.environ)
+    session = Session(environ)
     try:
         options = parse_command_line(argv)
         if not options.action:

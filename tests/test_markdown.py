@@ -110,3 +110,14 @@ def test_the_parser_agrees_with_pyyaml(fields, style, flow, width):
     expected = {key: value if isinstance(value, list) else [value] for key, value in yaml.safe_load(header).items()}
     in_one_line = {key: [" ".join(value.split()) for value in values] for key, values in expected.items()}
     assert split_frontmatter(f"---\n{header}---\n")[0] == in_one_line
+
+
+def test_a_tables_header_stands_over_its_own_rows_alone():
+    text = "| Thing | Size |\n| Shoes | 38 |\n\n- Car\n\n| Day | Hours |\n| Monday | 4 |\n\n| Room |\n| Hall |\n"
+    trails = {block.text.strip("|- \n"): block.trail for block in cut_blocks(text) if block.trail}
+    assert trails == {"Shoes | 38": "| Thing | Size |\n", "Monday | 4": "| Day | Hours |\n", "Hall": "| Room |\n"}
+
+
+def test_an_underlined_line_is_a_heading():
+    *_, work, _, home = cut_blocks("Work\n----\nTarn Labs.\n\nHome\n====\n\nElm Street.")
+    assert (work.trail, home.trail) == ("Work\n", "Home\n")
