@@ -4726,10 +4726,10 @@ def read_boolean(value: object) -> bool:
     return read_choice(value, ("true", "false", "yes", "no", "1", "0")) in ("true", "yes", "1")
 
 
-def read_integer(value: object) -> int | None:
+def read_integer(value: object) -> int:
     """Some providers make a model fill every argument, so 0 or less means that none was given."""
     with suppress(ValueError, OverflowError):
-        return max(0, int(float(read_string(value)))) or None
+        return max(0, int(float(read_string(value))))
     raise ValueError("a number")
 
 
@@ -4738,10 +4738,10 @@ def as_list(value: object) -> Records:
 
 
 def list_items(value: Any, takes_pairs: bool) -> Records:
-    """Some hosts send a list as JSON text. An object stands for its key=value pairs."""
-    if isinstance(value, str) and re.match(r"""\s*(?:\[\s*[]"]|\{\s*[}"])""", value):
+    """Some hosts send a list as JSON text, or with Python's quotes. An object stands for its key=value pairs."""
+    if isinstance(value, str) and re.match(r"""\s*(?:\[\s*[]"']|\{\s*[}"'])""", value):
         with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+            value = json.loads(re.sub(r""""((?:[^"\\]|\\.)*)"?|'([^'"]*)\'""", r'"\1\2"', value))
     if isinstance(value, dict) and takes_pairs:
         return [f"{key}={item}" for key, given in value.items() for item in as_list(given) if item is not None]
     return as_list(value)
@@ -4811,7 +4811,7 @@ def parse_request(arguments: object) -> Request:
         for name, value in arguments.items()
         if value is not None and str(value).strip()
     }
-    request = Request(**{name: value for name, value in given.items() if value is not None})
+    request = Request(**{name: value for name, value in given.items() if value})
     query = request.query.strip()
     if query == "*" and not request.exact:
         request = request._replace(query="", path=request.path or ["."])

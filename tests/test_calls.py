@@ -40,6 +40,7 @@ def test_a_model_may_fill_every_argument(server, memory):
         {"path": ' ["in/a.md"]'},
         {"path": ['["in/a.md"]']},
         {"exclude": '["c.md", "in/b.md"]'},
+        {"exclude": str(["c.md", "in/b.md", "ann's"])},
         {"where": '["type=project"]'},
         {"where": {"type": "project", "done": True, "tags": ["x", "y"], "other": None}},
         {"where": '{"type": "project"}'},
