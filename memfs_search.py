@@ -1305,15 +1305,16 @@ ASIDE = rf"""(?x)
   | \n (?P<start> [ \t>]*(?P<bullet>{BULLET})? ) (?:
         # A line that points at another note, with or without saying what is there.
         (?=.*\] | .*\.md) (?:
-            (?:[\w *]{{1,30}}:[* ]+)? [*"`\[]* {LINK} [*"`\]]* (?:[ ]*[-–—:,|·].* | [ ]*(?=\n))
+            (?:[\w *]{{1,30}}(?::|→|->)[* ]+)? (?:[Ss]ee[ ](?:also[ ])?)? [^\w\n|(#<]{{,6}} {LINK} [*"`\]]*
+            (?: [ ]*[-–—:,|·→#[].* | (?:[ ]for[ ].*)? [. ]*(?=\n) )
           | \|.*\|[ ]* {LINK} [ |]*(?=\n) )
         # A table's row with only its first cell filled.
       | \| [^|\n]+ \| (?:[ ?|]|TB[CD]|TODO)* \| [ ]*(?=\n)
         # A line that ends like one of these: a placeholder; a label or a question with nothing after it but its like.
-      | (?=.*\n(?: (?<=[]:?}}>_CDO*"…) ]\n) | (?<=\.\.\n) )) (?:
+      | (?=.*\n(?: (?<=[]:?}}>_CDO*"…—) ]\n) | (?<=\.\.\n) )) (?:
             (?:[^:\n]{{1,40}}:[:* ]*)?
-            (?: \{{\{{.*\}}\}} | <%.*%> | <[\w ]+> | TB[CD] | TODO | _{{3,}} | \?+ | \.\.\. | …
-              | _?[\[(] (?i:fill|insert|enter|your|to[ ]be|optional)\b [^])\n]* [])][_*]? ) [ ]*(?=\n)
+            _? (?: \{{\{{.*\}}\}} | \$?\{{\w+\}} | <%.*%> | <[\w ,]+> | TB[CD] | TODO | YYYY-MM-DD | __ | [?…—]+
+                 | \.\.\. | [\[(] (?i:fill|insert|enter|your|to[ ]be|optional)\b [^])\n]* [])] ) [_* ]*(?=\n)
           | (?: [^:\n]{{1,40}}::? | [^.!\n]+\? ) [*" ]*
             (?=\s*\Z | \n(?!\W*A(?:nswer)?:[ *]*\w)(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][:* ]*\n)) )
     )"""

@@ -36,6 +36,10 @@ def test_with_other_wordings_no_typo_is_guessed_but_spellings_still_match(server
 NO_EVIDENCE = [
     "- [Boiler warranty](boiler.md) - the boiler warranty",
     "- [[boiler]]: the boiler warranty",
+    "- 📄 [[boiler]] → the boiler warranty",
+    "- Boiler warranty: see [[boiler]].",
+    "See boiler.md for the boiler warranty.",
+    "![[Boiler warranty]] [[Roof]]",
     "| boiler warranty | [boiler](boiler.md) |",
     '---\nrelated: "[[Boiler warranty]]"\n---\nA newsletter.',
     "- Boiler warranty:\n- Roof: slate",
