@@ -2827,9 +2827,9 @@ def choose_passages(query: Query, hit: Hit, passages: Passages, budget: int, req
     if size_of(passages) <= budget * (1 if request.full else WHOLE_NOTE_STRETCH):
         return passages
     nearest = sorted(passages, key=lambda passage: abs(passage.number - hit.best.number))
-    wanted = by_worth(query, hit, passages) + nearest * bool(request.limit and request.format == "json")
+    context = nearest * bool(request.limit and request.format == "json")
     chosen: Passages = []
-    for passage in nearest if request.full else dict.fromkeys(wanted):
+    for passage in nearest if request.full else dict.fromkeys(by_worth(query, hit, passages) + context):
         size = len(passage.text) + len(passage.trail) // 2  # Trails are often shared.
         if size <= budget or not chosen:
             chosen.append(passage)
