@@ -27,6 +27,12 @@ def memory(tmp_path):
 
 
 @pytest.fixture
+def agent(tmp_path):
+    """The memory of the Letta agent ada."""
+    return Memory(tmp_path.resolve(), tmp_path.resolve() / ".letta/agents/ada/memory").init()
+
+
+@pytest.fixture
 def server(memory):
     with Server(memory) as running:
         yield running

@@ -11,6 +11,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import mean
 
 import memfs_search
 
@@ -31,6 +32,17 @@ def filler(lines):
 
 def paths(report):
     return [result["path"] for result in report["results"]]
+
+
+def changes(memory, query, **arguments):
+    return memory.search(query, action="history", **arguments)["results"]
+
+
+def shows(text, evidence):
+    """Whether most of the evidence's three-word runs can be read in the text."""
+    shown, wanted = (re.findall(r"[^\W_]+", part.casefold()) for part in (text, evidence))
+    runs = [" ".join(wanted[start : start + 3]) for start in range(max(1, len(wanted) - 2))]
+    return mean(f" {run} " in f" {' '.join(shown)} " for run in runs) >= 0.6
 
 
 def eventually(condition, seconds=30):

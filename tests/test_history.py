@@ -4,16 +4,12 @@ import subprocess
 import pytest
 
 import memfs_search
-from support import WINDOWS, Memory, note, paths
+from support import WINDOWS, Memory, changes, note, paths
 
 
 @pytest.fixture
 def repo(memory):
     return memory.init()
-
-
-def changes(repo, query, **arguments):
-    return repo.search(query, action="history", **arguments)["results"]
 
 
 def test_overwritten_text_comes_with_the_commit_that_removed_it(repo):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import Memory, Server, paths, scratch_memory
+from support import Memory, Server, changes, paths, scratch_memory
 
 HUMAN = "## Home address\n12 Elm Street\n\n## Health\n- Dentist: Dr. Smith\n- Wifi:\n  - heron42\n"
 
@@ -18,10 +18,6 @@ HUMAN = "## Home address\n12 Elm Street\n\n## Health\n- Dentist: Dr. Smith\n- Wi
 def repo(memory):
     memory.init().commit({"human.md": HUMAN})
     return memory
-
-
-def changes(memory, query, **arguments):
-    return memory.search(query, action="history", **arguments)["results"]
 
 
 def test_an_old_value_is_found_by_its_label_with_what_replaced_it(repo):

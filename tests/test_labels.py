@@ -12,10 +12,9 @@ NOTES = {"MEMORY.md": "# Memory\n", "birds.md": "The kestrel nests in the barn.\
 
 
 @pytest.fixture
-def agent(tmp_path):
-    memory = Memory(tmp_path.resolve(), tmp_path.resolve() / ".letta/agents/ada/memory").init()
-    memory.commit(NOTES)
-    return memory
+def agent(agent):
+    agent.commit(NOTES)
+    return agent
 
 
 def in_prompt(memory, **env):

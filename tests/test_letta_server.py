@@ -10,11 +10,10 @@ FACT = "The kestrel nests in the old barn by the quarry."
 
 
 @pytest.fixture
-def agent(tmp_path):
-    memory = Memory(tmp_path.resolve(), tmp_path.resolve() / ".letta/agents/ada/memory").init()
-    memory.commit({"MEMORY.md": "# Memory", "human.md": "Likes tea.", "birds/kestrel barn.md": FACT})
-    memory.env["MEMORY_DIR"] = str(Memory(memory.home, memory.home / "inherited").write({"other.md": FACT}).root)
-    return memory
+def agent(agent):
+    agent.commit({"MEMORY.md": "# Memory", "human.md": "Likes tea.", "birds/kestrel barn.md": FACT})
+    agent.env["MEMORY_DIR"] = str(Memory(agent.home, agent.home / "inherited").write({"other.md": FACT}).root)
+    return agent
 
 
 def ask(agent, context=None, env=None, **params):

@@ -24,8 +24,8 @@ def context(memory, prompt=ASK, **options):
 
 
 @pytest.fixture
-def agent(tmp_path):
-    return Memory(tmp_path.resolve(), tmp_path.resolve() / ".letta/agents/ada/memory").init().write(NOTES)
+def agent(agent):
+    return agent.write(NOTES)
 
 
 def test_the_passage_is_cited_for_the_model_and_named_for_the_person(memory):

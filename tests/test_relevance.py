@@ -1,27 +1,19 @@
 """Floors on a labelled memory, so that a change which harms relevance, the verdict or recall fails here."""
 
 import json
-import re
 import shutil
 from statistics import mean
 
 import pytest
 
 import memfs_search
-from support import PROJECT, paths
+from support import PROJECT, paths, shows
 
 HOUSEHOLD = PROJECT / "tests/household"
 
 
 def labelled(name):
     return [json.loads(line) for line in (HOUSEHOLD / name).read_text("utf-8").splitlines()]
-
-
-def shows(text, evidence):
-    """Whether most of the evidence's three-word runs can be read in the text."""
-    shown, wanted = (re.findall(r"[^\W_]+", part.casefold()) for part in (text, evidence))
-    runs = [" ".join(wanted[start : start + 3]) for start in range(max(1, len(wanted) - 2))]
-    return mean(f" {run} " in f" {' '.join(shown)} " for run in runs) >= 0.6
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def test_a_short_note_or_a_section_is_shown_whole_and_marked(server, memory):
     [result] = server.search("kestrel")["results"]
     assert section in result["snippet"] and ("whole" in result) == (result["snippet"] == section)
     memory.write({"a.md": f"{filler(90)}## Plants\n{filler(3)}{section}"})
-    assert server.search("kestrel hunts")["results"][0].get("whole") in (None, "section")
+    assert server.search("kestrel hunts")["results"][0]["whole"] == "section"
     text = server.text("kestrel")
     assert text.count("Birds") == 1 and all(map(str.strip, text.split("\n")))
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import mean
 
 sys.path.extend(str(Path(__file__).resolve().parents[up]) for up in (1, 2))
-from support import Memory, Server, note, paths
+from support import Memory, Server, note, paths, shows
 
 UNANSWERABLE = 5
 
@@ -37,12 +37,6 @@ def write_sittings(memory, conversation):
             turns[turn["dia_id"]] = (path, turn["text"])
         memory.write({path: note("\n".join(lines), description=description)})
     return turns
-
-
-def shows(reply, turn):
-    shown, wanted = (re.findall(r"[^\W_]+", text.casefold()) for text in (reply, turn))
-    runs = [" ".join(wanted[start : start + 3]) for start in range(max(1, len(wanted) - 2))]
-    return mean(f" {run} " in f" {' '.join(shown)} " for run in runs) >= 0.6
 
 
 def score(report, reply, evidence):
