@@ -34,7 +34,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
-import math
+import marshal
 import os
 import posixpath
 import re
@@ -52,10 +52,13 @@ from errno import EINVAL, EPIPE
 from functools import cache, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, groupby, islice, repeat, takewhile
 from itertools import count as count_from
-from operator import attrgetter
+from math import ceil, inf, log, pow, sqrt
+from operator import attrgetter, itemgetter
 from os import environ
-from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, realpath
+from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, lexists, realpath, samefile
 from stat import S_ISDIR, S_ISREG
+from time import monotonic
+from warnings import filterwarnings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,7 +77,10 @@ else:
         def __new__(cls, name: str, bases: object, members: Json) -> type:
             fields = members["__annotations__"]
             defaults = [members.pop(field) for field in fields if field in members]  # mypy has checked their order.
-            return type(name, (namedtuple(name, fields, defaults=defaults),), members | {"__slots__": ()})
+            record = namedtuple(name, fields, defaults=defaults)
+            for member in members.items():
+                setattr(record, *member)
+            return record
 
     NamedTuple = type.__new__(RecordType, "NamedTuple", (), {})
     Any = object
@@ -100,8 +106,7 @@ MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 CHILD_SECONDS = 45
 
-MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next,
-SCRAP_CHARS = 80  # and one as short as this even to a long one.
+MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next.
 MAX_PASSAGE_CHARS = 600
 CUT_PASSAGE_CHARS = 380  # A longer block is cut into pieces of about this size.
 TEXT_DEPTH = 7  # deeper than any heading
@@ -123,29 +128,32 @@ class MatchType(NamedTuple):
 
 
 WORD = MatchType(1.0)  # in any form with the same stem
-TYPED = MatchType(0.15)  # besides, as it was typed: universe, not only university
+TYPED = MatchType(0.1)  # besides, as it was typed: universe, not only university
 PREFIX = MatchType(0.3)  # a longer word that starts with it
 IDENTIFIER = MatchType(0.5)  # exactly as typed
 SEQUENCE = MatchType(0.3)  # an identifier's parts in order, however they are joined
 PART = MatchType(0.2, finds=False)  # one part of an identifier, or one character of a Chinese word
 DETAIL = MatchType(0.2, admits=False, finds=False)  # a part that says too little by itself
-PAIR = MatchType(0.7, admits=False, finds=False)  # two of the query's words side by side
+PAIR = MatchType(0.6, admits=False, finds=False)  # two of the query's words side by side
 JOINED = MatchType(2.0)  # or written as one
+NEARBY = MatchType(0.5, admits=False, finds=False)  # two that stop words part, with at most NEARBY_WORDS between
+NEARBY_WORDS = 2
 NAME = MatchType(2.0, finds=False)  # for each word, where all the query is the name of a note
-DATE = MatchType(3.0)  # a day or a month, however it was typed
+DATE = MatchType(2.0)  # a day or a month, however it was typed
 RARE_FORM_BONUS = 10.0  # TYPED counts so much more where it is the only word, and one note has it
 ALSO_WEIGHT = 0.7  # a term that only another wording has
 REPEAT_WEIGHT = 0.6  # more for each further wording that has it
 RARITY_POWER = 0.5  # Under 1, so that one rare word does not outvote all the others.
-RARITY_PRIOR = 10  # notes imagined besides, since in a tiny memory every word would seem common
+RARITY_PRIOR = 5  # notes imagined besides, since in a tiny memory every word would seem common
 
 # How a note earns its score.
 SATURATION = 1.2  # BM25's k1
-LENGTH_PENALTY = 0.75  # BM25's b
-USUAL_NOTE_CHARS = 700  # Fixed rather than averaged, so that one huge log does not make every other note short.
+LENGTH_PENALTY = 0.6  # BM25's b
+USUAL_NOTE_CHARS = 600  # Fixed rather than averaged, so that one huge log does not make every other note short.
 SHORT_NOTE_CHARS = 400  # Notes up to this size count as equally short, so that the newest wins a tie.
-METADATA_WEIGHT = 1.8  # a term in the path, title, description or tags
+METADATA_WEIGHT = 2.0  # a term in the path, title, description or tags
 PASSAGE_WEIGHT = 1.5  # the terms of its best passage, with those that it stands under
+SECOND_PASSAGE_SHARE = 0.4  # of that for the next best: a note that comes back to the subject is about it
 RESTATED_SHARE = 0.3  # of a term that the metadata has earned already
 ASIDE_SHARE = 0.25  # of a term in text that is no evidence
 RETIRED_SHARE = 0.25
@@ -154,28 +162,28 @@ CORE_BOOST = 1.05
 LINK_PULL = 0.6  # how far a note that the best hit links to moves toward its score
 
 # Confidence.
-STRONG_CONFIDENCE = 1.71
+STRONG_CONFIDENCE = 1.7
 UNKNOWN_WEIGHT = 1.7  # A word that no note holds says more than any that one does.
 PASSAGE_SHARE = 0.3  # of a word's credit is for being in the best passage, and the rest for being in the note
-RECALL_CONFIDENCE = 2.9  # Nobody asked, so silence is the better mistake.
-RECALL_POWER = 0.35  # of the share of a message that is held, since it says much besides its subject
+RECALL_CONFIDENCE = 2.135  # Nobody asked, so silence is the better mistake.
+RECALL_POWER = 0.25  # of the share of a message that is held, since it says much besides its subject
 RECALL_WORDS = 2  # of the message, that the passage must hold
 SECOND_RECALL_SHARE = 0.7  # of the best score
 
 # What a passage is worth to a snippet.
-SPREAD_POWER = 0.9  # A word that is all over a note does not point at the answer in it.
-OPENING_BOOST = 2.0  # A note says what matters first.
+SPREAD_POWER = 0.8  # A word that is all over a note does not point at the answer in it.
+OPENING_BOOST = 1.0  # A note says what matters first.
 NEXT_SHARE = 0.31  # of its worth passes to the next passage, which may hold the answer
-LEAST_WORTH = 0.3  # of the best passage's, to be shown. It is under NEXT_SHARE, so that what follows the best is.
+PREVIOUS_SHARE = 0.15
+LEAST_WORTH = 0.25  # of the best passage's, to be shown. It is under NEXT_SHARE, so that what follows the best is.
 
 # How a reply spends its characters.
-REPLY_CHARS = 1_580  # on snippets
+REPLY_CHARS = 1_540  # on snippets
 ONE_WORDING_STRETCH = 2.0  # One wording finds the answer's passage less surely than several.
 WEAK_SHARE = 0.5  # of those characters, at most, for a weak match
 MIN_SNIPPET_CHARS = 120  # With a smaller share, a result gets one line.
-LIKELIHOOD_POWER = 6  # A result is as likely as its score against the best, to this power,
+LIKELIHOOD_POWER = 5  # A result is as likely as its score against the best, to this power,
 RANK_DECAY = 0.6  # times this for each result above it.
-WHOLE_NOTE_STRETCH = 1.3  # A note may overdraw its share so much to be shown whole, which saves opening it.
 
 # Hybrid mode adds this, for QMD's first hit, to a keyword score that is 1 for the best.
 VECTOR_WEIGHT = 0.15
@@ -308,6 +316,7 @@ Notes = list[Note]
 Passages = list[Passage]
 Hits = list[Hit]
 PassageStream = Iterable[Passage]
+Nearest = dict[int, Passage]  # what vectors found in each note, best first
 
 # ---- Reports. A field's name is its key in JSON, which leaves out a field that has its default. ----
 
@@ -448,8 +457,6 @@ class Done(NamedTuple):
     """What an action for upkeep did."""
 
     message: str
-    files: Strings | None = None
-    markdown_files: int | None = None
     warnings: Notices = ()
 
 
@@ -716,10 +723,9 @@ def inherited_memory(env: Env) -> Memory:
             if not agent_variable:
                 raise
             warnings = (f"{folder_variable} ({error.tried}) does not exist; used {agent_variable} instead.",)
-    if memory := parents_memory(env, env.get(agent_variable, "")):
+    agent = env.get(agent_variable, "")
+    if memory := parents_memory(env, agent) or (agent and memory_by_id(env, agent, agent_variable)):
         return memory._replace(warnings=warnings)
-    if agent_variable:
-        return memory_by_id(env, env[agent_variable], agent_variable)._replace(warnings=warnings)
     folders = agent_folders(env)
     if len(folders) != 1:
         found = f"several agents: {list_agents(folders)}" if folders else "no Letta agent"
@@ -755,6 +761,10 @@ def without_extension(path: str) -> str:
 
 def is_hidden(path: str) -> bool:
     return "/." in f"/{path}" or "/node_modules/" in f"/{path}/"
+
+
+def is_searched(path: str, assets: bool) -> bool:
+    return not is_hidden(path) and (assets or is_note_name(path))
 
 
 def core_layout(path: str) -> str:
@@ -846,7 +856,7 @@ def remove_path(path: str) -> None:
 def remove_cache_in_git(root: str) -> None:
     """Version 1 kept its copy of the notes where exports and backups carried it out."""
     for name in ("memfs-search", "memfs-search.old"):
-        if os.path.lexists(cache := f"{root}/.git/{name}") and not is_link(dirname(cache)):
+        if lexists(cache := f"{root}/.git/{name}") and not is_link(dirname(cache)):
             remove_path(cache)
 
 
@@ -895,11 +905,12 @@ def parse_scalar(text: str, is_prose: bool = False) -> str:
     quoted = re.fullmatch(rf"(?s)({QUOTED})(?:\s+#.*)?", text)
     if not quoted:
         return one_line(text if is_prose else text.partition(" # ")[0])  # YAML would also cut at "see #12".
+    inner = quoted[1][1:-1]
     if text[0] == "'":
-        return one_line(quoted[1][1:-1].replace("''", "'"))
+        return one_line(inner.replace("''", "'"))
     # Python's escapes are YAML's, but for a space and a slash. Any that it does not know stands for its letter.
     unknown_escape = r"(?s)(\\(?:[\\nt\n]|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U000[\da-fA-F]{5}))|\\(.)"
-    escaped = re.sub(unknown_escape, r"\1\2", quoted[1][1:-1]).encode("latin-1", "backslashreplace")
+    escaped = re.sub(unknown_escape, r"\1\2", inner).encode("latin-1", "backslashreplace")
     return one_line(escaped.decode("unicode_escape").encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
@@ -1057,9 +1068,7 @@ def relative_days(phrase: Match) -> Strings:
     if not (reach or ago or len(unit) == 1 or said in named):
         return []
     first = now - timedelta(min(back, 36_500))
-    return [
-        f"{first + timedelta(later):%Y-%m-%d}" for later in range(math.ceil(min(back + 1 if reach else length, 366)))
-    ]
+    return [f"{first + timedelta(later):%Y-%m-%d}" for later in range(ceil(min(back + 1 if reach else length, 366)))]
 
 
 def is_whole_date(date: str) -> bool:
@@ -1085,7 +1094,7 @@ BLOCK = rf"""(?xm) ( (?P<indent>[ \t]{{,40}})
                     | [*_]* (?:\w{{1,9}},?[ ]){{,3}} (?:19|20)\d\d (?:[-/.]\d\d){{,2}} [*_:]* ) $
       | (?P<bullet>{BULLET}|\|)? .*
         # A sentence that is wrapped goes on, unless the next line is blank or starts something.
-        (?: (?<![.!?:|\n]) \n (?![ \t]*(?:$|{BULLET}|\#+[ ]|[|>]|<!|```|~~~|\W*\d+[-./]\d+[-./]|{LABEL})) .* ){{,50}}
+        (?: (?<![.!?:|\n]) \n (?![ \t>]*(?:$|{BULLET}|\#+[ ]|\||<!|```|~~~|\W*\d+[-./]\d+[-./]|{LABEL})) .* ){{,50}}
     ) \s*\n )"""
 PLAIN_PARAGRAPH = rf"(?s)(?!\s*(?:{BULLET}|#)|\w[^\n]*\n---).*[.`-]\s*"  # which introduces no list
 HEADING_DATE = r"(.{,100}(?:19|20)\d\d.{,20})"
@@ -1135,7 +1144,7 @@ def heading_text(line: str) -> str:
 
 def entry_day(text: str, is_heading: bool) -> str:
     """The date that makes a block an entry of a log: anywhere in a heading, or else at the start."""
-    if not (start := regex(HEADING_DATE if is_heading else ENTRY_DATE).match(text)):
+    if not (start := ("20" in text or "19" in text) and regex(HEADING_DATE if is_heading else ENTRY_DATE).match(text)):
         return ""
     dates = find_dates(start[1])
     return plain_date(dates) if is_heading or start[1].lower().startswith(tuple(dates.values())) else ""
@@ -1167,8 +1176,6 @@ def starts_passage(block: Passage, run: Passages, size: int) -> bool:
     if block.is_heading() or block.day != last.day or not block.trail.startswith(run[0].trail):
         return True
     introduces = last.depth < block.depth or last.text.rstrip().endswith((":", "?"))
-    if size + len(block.text) > MAX_PASSAGE_CHARS and not introduces:
-        return size > SCRAP_CHARS
     return size > (CUT_PASSAGE_CHARS if introduces else MIN_PASSAGE_CHARS)
 
 
@@ -1180,7 +1187,7 @@ def split_run(run: Passages) -> PassageStream:
     while start < len(text):
         is_last = len(text) - start <= MAX_PASSAGE_CHARS
         cut = len(text) if is_last else clean_cut(text, start, start + CUT_PASSAGE_CHARS)
-        yield Passage(text[start:cut], line, trail, run[-1].day, depth, is_rest=start > 0)
+        yield Passage(text[start:cut], line, trail, run[-1].day, depth, start > 0)
         line += text.count("\n", start, cut)
         trail = run[-1].trail
         depth = TEXT_DEPTH
@@ -1203,9 +1210,10 @@ def cut_passages(blocks: PassageStream, least: int = 0) -> PassageStream:
 def without_images(text: str) -> str:
     """Every line keeps its number."""
 
-    def mark(run: Match) -> str:
-        is_image = len(run[0]) > MAX_ENCODED_CHARS and re.search("[G-Z][g-z]", run[0])  # not a list of hashes
-        return LEFT_OUT + "\n" * run[0].count("\n") if is_image else run[0]
+    def mark(found: Match) -> str:
+        run = found[0]
+        is_image = len(run) > MAX_ENCODED_CHARS and re.search("[G-Z][g-z]", run)  # not a list of hashes
+        return LEFT_OUT + "\n" * run.count("\n") if is_image else run
 
     # The pattern alone would slow indexing by a tenth.
     return re.sub(ENCODED, mark, text) if b"a" * 60 in encode(text).translate(BASE64_AS_A) else text
@@ -1295,6 +1303,15 @@ def at_their_lines(passages: PassageStream) -> str:
 # ---- Text that is no evidence ----
 
 LINK = r"(?:\[\[[^]\n]+\]\]|\[[^]\n]*\]\((?!\w+:)[^)\n]*\)|[\w./-]+\.md\b)"
+# A line whose point is a link to another note, with or without saying what is there.
+POINTER = rf"""(?=.*\] | .*\.md) (?:
+      (?: [\w *]{{1,30}}(?::|→|->)[* ]+ | For[ ][^.,\n]+,[ ] )? (?:[Ss]ee[ ](?:also[ ])?)? [^\w\n|(#<]{{,6}} {LINK} [*"`\]]*
+      (?: [ ]*[-–—:,|·→#[].* | (?:[ ]for[ ].* | [ ]\(.*\))? [. ]*(?=\n) )
+    | (?: \|.*\|[ ]* {LINK} | \|[ ]* {LINK} [ ]*\|[^|\n]* ) [ |]*(?=\n) )"""
+# What stands where a value should: mere marks, a template's slot, or a word for one that is still missing.
+NO_VALUE = r"""[-_?.…—"'[\]* ]* (?: (?: \{\{[^}\n]*\}\} | \$?\{\w+\} | <%[^%\n]*%> | <[\w ,]+> | YYYY-MM-DD
+    | (?i: tb[cd] | todo | xxx+ | null | unknown | to[ ]be[ ]\w+ed(?:[ ]in)?
+         | [(\[] (?:fill|insert|enter|add|your|to[ ]be|optional)\b [^])\n]* [])] ) ) [_*.\]" ]* )?"""
 UNANSWERED = r"""(?: : | [ ](?:about|wh\w+|how|if)\b ) [^.!?;:,—\n]+ [.?"* ]*
     (?=\s*\Z | \n(?:[-*+][ ](?!\W*A(?:nswer)?:) | Q:))"""
 ASIDE = rf"""(?x)
@@ -1303,20 +1320,15 @@ ASIDE = rf"""(?x)
   | "query":.* | \(query=.*
   | asked {UNANSWERED} | Asked {UNANSWERED} | Q(?:uestion)? {UNANSWERED}
   | \n (?P<start> [ \t>]*(?P<bullet>{BULLET})? ) (?:
-        # A line that points at another note, with or without saying what is there.
-        (?=.*\] | .*\.md) (?:
-            (?:[\w *]{{1,30}}(?::|→|->)[* ]+)? (?:[Ss]ee[ ](?:also[ ])?)? [^\w\n|(#<]{{,6}} {LINK} [*"`\]]*
-            (?: [ ]*[-–—:,|·→#[].* | (?:[ ]for[ ].*)? [. ]*(?=\n) )
-          | \|.*\|[ ]* {LINK} [ |]*(?=\n) )
-        # A table's row with only its first cell filled.
-      | \| [^|\n]+ \| (?:[ ?|]|TB[CD]|TODO)* \| [ ]*(?=\n)
-        # A line that ends like one of these: a placeholder; a label or a question with nothing after it but its like.
-      | (?=.*\n(?: (?<=[]:?}}>_CDO*"…—) ]\n) | (?<=\.\.\n) )) (?:
-            (?:[^:\n]{{1,40}}:[:* ]*)?
-            _? (?: \{{\{{.*\}}\}} | \$?\{{\w+\}} | <%.*%> | <[\w ,]+> | TB[CD] | TODO | YYYY-MM-DD | __ | [?…—]+
-                 | \.\.\. | [\[(] (?i:fill|insert|enter|your|to[ ]be|optional)\b [^])\n]* [])] ) [_* ]*(?=\n)
+        {POINTER}
+        # A table's row that has a name and no value.
+      | \| (?![-: ]*\|) [^|\n]+ \| (?: {NO_VALUE} \| )+ [ ]*(?=\n)
+        # So too a field; and a label or a question with nothing after it but its like. The line's end rules out most.
+      | (?=.*\n(?: (?<=[]:?}}>_CDOX*"'…—) -]\n) | (?<=[.A-Z]\.\n) | (?<=(?:wn|ll|b[cd]|do|xx|ed|in)\n) )) (?:
+            (?: [^:\n]{{1,40}}::? (?![ *]*\n) | (?=.*\w) ) {NO_VALUE} (?=\n)
           | (?: [^:\n]{{1,40}}::? | [^.!\n]+\? ) [*" ]*
-            (?=\s*\Z | \n(?!\W*A(?:nswer)?:[ *]*\w)(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][:* ]*\n)) )
+            (?=\s*\Z | \n(?!\W*A(?:nswer)?:[ *]*\w)(?(bullet)(?P=start)|[^:\n]{{1,40}}[:?][:* ]*\n)
+               | \n[^:\n]{{1,40}}:\W*(?i:unknown|I[ ]do(?:n.t|[ ]not)[ ]know)) )
     )"""
 
 
@@ -1583,8 +1595,7 @@ def link_problem(root: str, path: str, assets: bool) -> str:
     target = slashed(os.path.relpath(real, realpath(root)))
     if target == "." or path.startswith(target + "/"):
         return "a symlink loop"
-    is_searched = not is_hidden(target) and (isdir(link) or assets or is_note_name(target))
-    return "" if is_searched else "a symlink to a file that is not memory"
+    return "" if is_searched(target, assets or isdir(link)) else "a symlink to a file that is not memory"
 
 
 def list_folder(path: bytes) -> Stamps:
@@ -1659,11 +1670,14 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
 NOTE_SHIFT = 20
 NOTE_ROWS = 2**NOTE_SHIFT
 MAX_REMEMBERED_CHUNKS = 90_000
-BATCH_PASSAGES = 2_000  # analysed together
+BATCH_PASSAGES = 150  # analysed together
+HELPER_SECONDS = 5  # for one batch
 CHECKPOINT_SECONDS = 1
 LOCK_WAIT_SECONDS = 10  # at each of two tries
 # An index is of use only to the very script, and the version of Unicode, that made it.
-INDEX_VERSION = zlib.crc32(encode(read_file(__file__) + unicodedata.unidata_version)) // 2 + 1
+with open(__file__, "rb") as own_file:
+    SOURCE = own_file.read()
+INDEX_VERSION = zlib.crc32(SOURCE + encode(unicodedata.unidata_version)) // 2 + 1
 NOTE_COLUMNS = ", ".join(Note._fields)
 SCHEMA = f"""
     CREATE TABLE state (name PRIMARY KEY, value) WITHOUT ROWID;
@@ -1695,8 +1709,8 @@ SCHEMA = f"""
         WHERE passages OR source != '';
     CREATE TABLE passages ({", ".join(Passage._fields)} INTEGER PRIMARY KEY);
     CREATE TABLE texts (id INTEGER PRIMARY KEY, text);
-    CREATE TABLE spellings (word PRIMARY KEY, ending) WITHOUT ROWID;
-    CREATE INDEX spellings_by_ending ON spellings (ending);
+    CREATE TABLE spellings (word PRIMARY KEY CHECK (length(word) BETWEEN 2 AND 40)) WITHOUT ROWID;
+    CREATE INDEX spellings_by_ending ON spellings (substr(word, -3));
     CREATE VIRTUAL TABLE fts USING fts5(tokens, content='', columnsize=0, tokenize="ascii tokenchars '-_./:@''&#$+^~'");
     -- Bytes gathered before a write: fewer segments to merge.
     INSERT INTO fts (fts, rank) VALUES ('hashsize', 2000000);
@@ -1750,18 +1764,10 @@ class Tables:
     def begin(self) -> None:
         """Others wait from here to the commit, so a search sees just what it has checked against the files."""
         self.run("BEGIN IMMEDIATE")
-        self.checkpoint_at = time.monotonic() + CHECKPOINT_SECONDS
         if self.run("PRAGMA user_version") != [(INDEX_VERSION,)]:
             if self.run("SELECT 1 FROM sqlite_master"):
                 raise sqlite3.DatabaseError("the index is of another version")
             self.run_all(SCHEMA)
-
-    def checkpoint(self) -> None:
-        """Now and then in a long job, keep what is done in case we are killed, but let nobody else in."""
-        if time.monotonic() > self.checkpoint_at:
-            self.run_all("PRAGMA locking_mode=EXCLUSIVE; COMMIT; BEGIN IMMEDIATE; PRAGMA locking_mode=NORMAL")
-            self.checkpoint_at = time.monotonic() + CHECKPOINT_SECONDS
-            say(f"Indexing: {self.note_count():,} so far")
 
     def state(self, name: str) -> str:
         return self.value("SELECT value FROM state WHERE name = ?", name) or ""
@@ -1769,7 +1775,7 @@ class Tables:
     def set_state(self, **values: str) -> None:
         self.db.executemany("REPLACE INTO state VALUES (?, ?)", values.items())
 
-    def set_head(self, files: Iterable[Any], versions: Iterable[Any], keeps_versions: bool) -> None:
+    def set_head(self, files: Records, versions: Records, keeps_versions: bool) -> None:
         """Of versions, the later in the list wins, unless it is a merge's: a merge repeats what its branches did."""
         self.run_all("DELETE FROM head" if keeps_versions else "DELETE FROM head; DELETE FROM versions")
         self.db.executemany("REPLACE INTO head VALUES (?, ?)", files)
@@ -1791,8 +1797,7 @@ class Tables:
 
     def rows_with(self, term: str) -> Integers:
         """As one string, which is three times as quick as a tuple for each."""
-        rows = self.value("SELECT json_group_array(rowid) FROM fts WHERE fts MATCH ?", term)
-        return sorted(json.loads(rows))
+        return sorted(json.loads(self.value("SELECT json_group_array(rowid) FROM fts WHERE fts MATCH ?", term)))
 
     def notes_where(self, condition: str, *values: object) -> Notes:
         return [Note(*row) for row in self.run(f"SELECT {NOTE_COLUMNS} FROM searched WHERE {condition}", *values)]
@@ -1837,7 +1842,7 @@ class Tables:
         """Those that may hold an ASCII piece. LIKE knows only ASCII's cases, so what others fold to is left open."""
         pattern = re.sub("[ik;`%]", "_", piece)
         narrowed = "? AND" if among is None else "id IN (SELECT value FROM json_each(?)) AND"
-        sql = f"""id IN (SELECT id FROM texts WHERE {narrowed} text LIKE ?)
+        sql = f"""{narrowed} (SELECT text LIKE ? FROM texts WHERE texts.id = searched.id)
             ORDER BY path, source = 'message', id DESC"""
         return self.notes_where(sql, among is None or list(among), f"%{pattern}%")
 
@@ -1902,22 +1907,87 @@ class Tables:
         """What may be another form of `word`: one edit cannot change both its ends. Words outlive their notes here."""
         sql = """SELECT word FROM spellings
             WHERE (word BETWEEN substr(:word, 1, 2) AND substr(:word, 1, 2) || char(1114111)
-                OR ending = substr(:word, -3))
+                OR substr(word, -3) = substr(:word, -3))
             AND (abs(length(word) - length(:word)) <= 2
                 OR instr(word, substr(:word, 1, 4)) OR instr(word, :word) OR instr(:word, word))"""
         return [other for (other,) in self.run(sql, word=word)]
 
 
-class Writer:
-    """Changes to the tables. They can be found after `flush`."""
+# ---- Writing ----
+
+
+def hand_over(records: Records, pipe: IO[bytes]) -> None:
+    """As one string of bytes, since marshal reads a stream a field at a time."""
+    marshal.dump(marshal.dumps(records), pipe)
+    pipe.flush()
+
+
+def take_over(pipe: IO[bytes]) -> Any:
+    return marshal.loads(marshal.load(pipe))
+
+
+class Helper:
+    """A copy of this process that works on one batch while we prepare the next. What it fails to do is done here."""
+
+    def __init__(self, job: Callable[[Records], Records]) -> None:
+        self.job = job
+        self.batch: Records = []  # that is under way
+        self.has_pipes = False
+        self.pid = 0
+
+    def start(self) -> None:
+        # Python warns that the copy may wait for a lock that another thread held. If so, the alarm ends it.
+        filterwarnings("ignore", ".*fork")
+        batches, self.batches = map(open, os.pipe(), ("rb", "wb"))
+        self.results, results = map(open, os.pipe(), ("rb", "wb"))
+        self.has_pipes = True
+        parent = os.getpid()
+        with batches, results:
+            try:
+                self.pid = os.fork()
+                if not self.pid:
+                    self.batches.close()  # so that the pipes end when the parent does
+                    self.results.close()
+                    while True:
+                        signal.alarm(HELPER_SECONDS)
+                        hand_over(self.job(take_over(batches)), results)
+            finally:
+                if os.getpid() != parent:
+                    os._exit(0)  # If the copy went on, even by an exception, it would end the parent's transaction.
+
+    def exchange(self, batch: Records) -> Any:
+        """Hand over a batch, and get the result of the one before."""
+        previous = self.batch
+        self.batch = batch
+        with suppress(OSError, EOFError):
+            if self.has_pipes:
+                result = take_over(self.results)
+                hand_over(batch, self.batches)
+                return result
+            # Windows cannot fork, and on macOS the system's SQLite may crash in the copy.
+            if sys.platform == "linux" and len(batch) == BATCH_PASSAGES:
+                self.start()
+                hand_over(batch, self.batches)
+        return self.job(previous)
+
+    def close(self) -> None:
+        del self.job  # Its owner holds us, so both would wait for the collector.
+        if self.has_pipes:
+            with suppress(OSError), self.results, self.batches:
+                if self.pid:
+                    os.kill(self.pid, signal.SIGKILL)
+                    os.waitpid(self.pid, 0)
+
+
+class Writer(Tables):
+    """Another view of the same tables, which changes them. What it stores can be found after `flush`."""
 
     def __init__(self, tables: Tables) -> None:
-        self.tables = tables
-        self.run = tables.run
-        self.run_many = tables.db.executemany
+        self.db = tables.db
         self.analyser = Analyser()
-        self.removed: Passages = []
-        self.added: Passages = []
+        self.helper = Helper(self.statements)
+        self.changes: Records = []  # to the full-text index: each a command, and a passage's row
+        self.checkpoint_at = monotonic() + CHECKPOINT_SECONDS
 
     def store(self, note: Note, passages: Passages, text: str, **columns: object) -> None:
         """Add a note, or replace the one with its id. Without passages it is not searched."""
@@ -1925,9 +1995,9 @@ class Writer:
         columns |= dict(zip(Note._fields[:-4], note))
         columns.update(id=note.id or None, path=encode(note.path), passages=len(passages[1:]), is_log=is_log)
         self.run(f"REPLACE INTO notes ({', '.join(columns)}) VALUES (:{', :'.join(columns)})", **columns)
-        note_id = self.tables.value("SELECT last_insert_rowid()")
+        note_id = self.value("SELECT last_insert_rowid()")
         self.run("REPLACE INTO texts VALUES (?, ?)", note_id, text)
-        self.set_passages(note_id, self.tables.passages_of(note_id) if note.id else [], passages)
+        self.set_passages(note_id, self.passages_of(note_id) if note.id else [], passages)
 
     def set_passages(self, note_id: int, old: Passages, new: Passages) -> None:
         """An unchanged passage keeps its id and only moves, so an edit to a long log costs little."""
@@ -1935,55 +2005,65 @@ class Writer:
         unclaimed = defaultdict(list)
         for passage in reversed(old):
             unclaimed[content(passage)].append(passage.id)
-        kept = [same.pop() if (same := unclaimed.get(content(passage))) else 0 for passage in new]
+        kept = [same.pop() if (same := old and unclaimed.get(content(passage))) else 0 for passage in new]
         free = filterfalse(set(kept).__contains__, count_from(note_id * NOTE_ROWS, 2))
-        placed = [
-            Passage(*passage[:-2], number=place, id=kept[place] or next(free)) for place, passage in enumerate(new)
-        ]
+        rows = [passage[:-2] + (place, kept[place] or next(free)) for place, passage in enumerate(new)]
         gone = set(chain(*unclaimed.values()))
-        self.removed += [passage for passage in old if passage.id in gone]
-        self.added += [passage for passage, old_id in zip(placed, kept) if not old_id]
-        self.run_many("DELETE FROM passages WHERE id = ?", zip(gone))
+        self.changes += [("delete", tuple(passage)) for passage in old if passage.id in gone]
+        self.changes += [(None, row) for row, old_id in zip(rows, kept) if not old_id]
+        self.db.executemany("DELETE FROM passages WHERE id = ?", zip(gone))
         sql = f"REPLACE INTO passages VALUES ({', '.join('?' * len(Passage._fields))})"
-        self.run_many(sql, filterfalse(set(old).__contains__, placed))
+        self.db.executemany(sql, filterfalse(set(old).__contains__, rows))
+        self.flush(least=BATCH_PASSAGES)
 
     def remove(self, note_id: int) -> None:
-        self.set_passages(note_id, self.tables.passages_of(note_id), [])
-        self.tables.run_all(f"DELETE FROM notes WHERE id = {note_id}; DELETE FROM texts WHERE id = {note_id}")
+        self.set_passages(note_id, self.passages_of(note_id), [])
+        self.run_all(f"DELETE FROM notes WHERE id = {note_id}; DELETE FROM texts WHERE id = {note_id}")
 
     def rename(self, old: str, new: str) -> None:
         """In history, a file's earlier changes go with it, and are found by either name."""
-        self.flush()
-        for note in self.tables.notes_where("path = ? AND passages AND source = 'removed'", encode(old)):
-            [metadata] = self.tables.passages_of(note.id, reach=0)
+        for note in self.notes_where("path = ? AND passages AND source = 'removed'", encode(old)):
+            [metadata] = self.passages_of(note.id, reach=0)
             self.set_passages(note.id, [metadata], [metadata._replace(text=metadata.text + printable(new) + " ")])
         sql = "UPDATE notes SET path = ?, first_path = coalesce(first_path, path) WHERE path = ?"
         self.run(sql, encode(new), encode(old))
 
-    def write_tokens(self, passages: Passages, command: str | None) -> None:
-        texts = {
-            row: text for passage in passages for row, text in enumerate(split_evidence(passage), passage.id) if text
-        }
+    def statements(self, changes: Records) -> Records:
+        """FTS5 keeps no text here, so to delete a row it is told the same tokens again. Rising rows are quickest."""
+        texts = []
+        for command, fields in changes:
+            passage = Passage(*fields)
+            texts += [(row, command, text) for row, text in enumerate(split_evidence(passage), passage.id) if text]
+        texts.sort(key=itemgetter(0))
         known = len(self.analyser.words)
-        rows = zip(repeat(command), texts, self.analyser.analyse(texts.values()))
-        self.run_many("INSERT INTO fts (fts, rowid, tokens) VALUES (?, ?, ?)", rows)
+        analysed = zip(texts, self.analyser.analyse(map(itemgetter(2), texts)))
+        rows = [(row, command, tokens) for (row, command, _), tokens in analysed]
         words = sorted(filter(str.isalpha, islice(self.analyser.words, known, None)))
-        spellings = [(word, word[-3:]) for word in words if 1 < len(word) < 41]
-        self.run_many("INSERT OR IGNORE INTO spellings VALUES (?, ?)", spellings)
         if len(self.analyser.chunks) > MAX_REMEMBERED_CHUNKS:
             self.analyser = Analyser()
+        return [
+            ("INSERT INTO fts (rowid, fts, tokens) VALUES (?, ?, ?)", rows),
+            ("INSERT OR IGNORE INTO spellings VALUES (?)", list(zip(words))),
+        ]
 
-    def flush(self) -> None:
-        """FTS5 keeps no text here, so to delete a row it is told the same tokens again. Rising rows are quickest."""
-        for passages, command in ((self.removed, "delete"), (self.added, None)):
-            passages.sort(key=attrgetter("id"))
-            for start in range(0, len(passages), BATCH_PASSAGES):
-                self.write_tokens(passages[start : start + BATCH_PASSAGES], command)
-            passages.clear()
+    def flush(self, least: int = 0) -> None:
+        """Index the changes while there are at least so many."""
+        while len(self.changes) >= least and (self.changes or self.helper.batch):
+            for sql, rows in self.helper.exchange(self.changes[:BATCH_PASSAGES]):
+                self.db.executemany(sql, rows)
+            del self.changes[:BATCH_PASSAGES]
+
+    def checkpoint(self) -> None:
+        """Now and then in a long job, keep what is done in case we are killed, but let nobody else in."""
+        if monotonic() > self.checkpoint_at:
+            self.flush()
+            self.run_all("PRAGMA locking_mode=EXCLUSIVE; COMMIT; BEGIN IMMEDIATE; PRAGMA locking_mode=NORMAL")
+            self.checkpoint_at = monotonic() + CHECKPOINT_SECONDS
+            say(f"Indexing: {self.note_count():,} so far")
 
     def clear(self) -> None:
-        self.flush()
-        self.tables.run_all("""DELETE FROM notes; DELETE FROM passages; DELETE FROM texts; DELETE FROM spellings;
+        """Before any other change."""
+        self.run_all("""DELETE FROM notes; DELETE FROM passages; DELETE FROM texts; DELETE FROM spellings;
             DELETE FROM state; INSERT INTO fts (fts) VALUES ('delete-all')""")
 
 
@@ -2009,38 +2089,34 @@ class Mirror(Writer):
         signatures = dict(self.run("SELECT path, signature FROM folders"))
         skipped = []
         for folder, stamps, problems in walk(self.root, self.assets):
-            skipped += [problem for problem in problems if problem.cause]
+            skipped += problems
             signature = hash((zlib.crc32(b"/".join(stamps)), *stamps.values()))
             if signature != signatures.pop(folder, None):
-                settled = signature if self.update_folder(folder, stamps) else None
-                assets = sum(not is_note_name(decode(name)) for name in stamps)
-                sql = """UPDATE folders SET signature = :signature, assets = :assets
-                    WHERE path = :path AND (signature, assets) IS NOT (:signature, :assets)"""
-                self.run(sql, path=folder, signature=settled, assets=assets)
+                self.update_folder(folder, stamps)
+                sql = """UPDATE folders SET signature = :signature WHERE path = :path
+                    AND NOT EXISTS (SELECT 1 FROM notes WHERE folder = :path AND stamp IS NULL)"""
+                self.run(sql, path=folder, signature=signature)
         for folder in signatures:
             self.update_folder(folder, {})
             self.run("DELETE FROM folders WHERE path = ?", folder)
         self.flush()
-        return sorted(skipped + self.tables.problems())
+        return sorted(filter(attrgetter("cause"), skipped + self.problems()))
 
-    def update_folder(self, folder: bytes, stamps: Stamps) -> bool:
-        """Whether every file's stamp can be trusted from now on."""
+    def update_folder(self, folder: bytes, stamps: Stamps) -> None:
         # If we are killed half way, the next search must still know of the folder, and look at it again.
-        self.run("INSERT OR IGNORE INTO folders VALUES (?, NULL, 0)", folder)
+        sql = """INSERT INTO folders VALUES (?, NULL, ?) ON CONFLICT (path) DO UPDATE
+            SET signature = NULL, assets = excluded.assets WHERE (signature, assets) IS NOT (NULL, excluded.assets)"""
+        self.run(sql, folder, sum(not is_note_name(decode(name)) for name in stamps))
         known = dict(self.run("SELECT +path, stamp FROM notes WHERE folder = ?", folder))  # The + leaves it as bytes.
-        is_settled = True
         for name, stamp in stamps.items():
             if hash(stamp) != known.pop(folder + name, None) and (self.assets or is_note_name(decode(name))):
-                is_settled &= self.update_file(folder, folder + name, stamp)
-            if len(self.added) > BATCH_PASSAGES:
-                self.flush()
-                self.tables.checkpoint()
+                self.update_file(folder, folder + name, stamp)
+                self.checkpoint()
         for path in known:
-            self.remove(self.tables.value("SELECT id FROM notes WHERE path = ?", path))
-        return is_settled
+            self.remove(self.value("SELECT id FROM notes WHERE path = ?", path))
 
-    def update_file(self, folder: bytes, raw_path: bytes, stamp: Stamp) -> bool:
-        """Whether its stamp was kept. Without one, the file is read again by the next search."""
+    def update_file(self, folder: bytes, raw_path: bytes, stamp: Stamp) -> None:
+        """A file whose stamp is not kept is read again by the next search."""
         path = decode(raw_path)
         *_, modified, changed, _ = stamp
         # A second edit in the same clock tick would leave the same stamp.
@@ -2075,7 +2151,6 @@ class Mirror(Writer):
                 blob_ids=content,
                 **state,
             )
-        return is_settled
 
 
 class Index:
@@ -2091,7 +2166,7 @@ class Index:
 
     def use(self, job: Callable[[Tables], T]) -> T:
         """Run a job in one transaction: on disk, at the second try, in a copy of what is there, or from nothing."""
-        attempts = [self.open_file] * 2 * (time.monotonic() >= self.disk_retry_at)
+        attempts = [self.open_file] * 2 * (monotonic() >= self.disk_retry_at)
         for open_tables in (*attempts, self.open_copy):
             try:
                 return self.transact(open_tables(), job)
@@ -2127,8 +2202,8 @@ class Index:
     def open_copy(self) -> Tables:
         """An index that can be read but not written, as in a sandbox, still saves reading every file."""
         is_in_memory = self.disk_retry_at
-        if time.monotonic() >= self.disk_retry_at:
-            self.disk_retry_at = time.monotonic() + DISK_RETRY_SECONDS
+        if monotonic() >= self.disk_retry_at:
+            self.disk_retry_at = monotonic() + DISK_RETRY_SECONDS
         if self.tables and is_in_memory:
             return self.tables
         tables = self.open(":memory:")
@@ -2162,7 +2237,7 @@ MIN_TYPO_LETTERS = 6
 TYPO_LIKENESS = 0.8
 PASTED_QUERY_WORDS = 40  # Unknown words in a pasted paragraph are news, not typos.
 MAY_BE_PREFIX = r"[^\d+#]{4,}|(?!\d+$)[\da-f]{7,}"  # a word, or the start of a hash
-QUOTED_PHRASE = '["“”„«»「」]([^"“”„«»「」]*)["“”„«»「」]'
+QUOTE_MARK = '["“”„«»「」]'
 # How people ask, rather than what they ask about.
 ASKING_WORDS = """anything happen happened know kind mention please recall remember said say something tell thing
     things""".split()
@@ -2336,7 +2411,7 @@ class Scope(NamedTuple):
     problems: Problems = []
     admitted: dict[int, str] | None = None  # if there are filters: the path of each note that passes, by id
     hidden: IdSet = set()  # the passages of those notes that are dated otherwise
-    nearest: dict[int, Passage] = {}  # what vectors found in each note, best first
+    nearest: Nearest = {}
     vectors_first: bool = False
 
     def passing(self, rows: Integers) -> Integers:
@@ -2368,7 +2443,7 @@ class Lexicon:
 
     def rarity(self, count: int) -> float:
         """BM25's IDF, in a form that stays above zero for a word that is everywhere. It is about 1 for the rarest."""
-        return math.pow(math.log(self.notes / (count + 0.5), self.notes), RARITY_POWER)
+        return pow(log(self.notes / (count + 0.5), self.notes), RARITY_POWER)
 
     def foreign_stop_words(self, words: StringSet) -> StringStream:
         """Those of each language that the words are in: by their number or, for one, by the language of the notes."""
@@ -2427,7 +2502,7 @@ class Planner(Lexicon):
         """Only the query's own words are ever replaced, and not those of a message or a pasted paragraph."""
         text = self.request.query
         clues = self.read(text, not is_chat and len(text.split()) <= PASTED_QUERY_WORDS)
-        quoted = [self.typed(*words) for quote in regex(QUOTED_PHRASE).findall(text) if (words := words_of(quote))]
+        quoted = [self.typed(*words) for quote in re.split(QUOTE_MARK, text)[1:-1:2] if (words := words_of(quote))]
         for term in quoted:
             self.add(term, WORD)
         weights = self.terms
@@ -2448,7 +2523,7 @@ class Planner(Lexicon):
             self.corrections,
             stems={word[:STEM_LETTERS] for word in {*self.words, *self.corrections.values()} - STOP_WORDS},
             wants_newest=bool(regex(NEWEST).search(regex(RELATIVE_DATE).sub("", text))),
-            chance=math.sqrt(math.log(self.notes)),
+            chance=sqrt(log(self.notes)),
         )
 
     def add(self, term: str, match: MatchType, times: float = 1, parts: StringStream = ()) -> Terms:
@@ -2482,16 +2557,22 @@ class Planner(Lexicon):
             ignored = frozenset()
             rest = text
         keywords = find_keywords(rest, ignored)
-        for word in set(words).difference(words_of(rest), ignored):
-            self.add(self.stemmed(word), DETAIL)
-        for pair in zip(words, words[1:]):
-            if ignored.isdisjoint(pair):
-                self.add(self.stemmed(*pair), PAIR)
-            if may_guess and pair[0] not in ignored and self.rows(joined := self.stemmed("".join(pair))):
-                self.add(f"{joined} NOT {self.stemmed(*pair)}", JOINED, parts=pair)  # In rate-limit, each word counts.
+        self.add_pairs(words, ignored, may_guess)
         if name := may_guess and words_of(" ".join(keyword.text for keyword in keywords)):
             self.add(as_term(f"^^ {self.tokens_for(name)}^^ "), NAME, len(keywords))
         return clues + [self.read_keyword(keyword, len(keywords), may_guess) for keyword in keywords]
+
+    def add_pairs(self, words: Texts, ignored: StringGroup, may_guess: bool) -> None:
+        neighbours = list(zip(words, words[1:]))
+        content = [word for word in words if word not in ignored]
+        for pair in zip(content, content[1:]):
+            if pair in neighbours:
+                self.add(self.stemmed(*pair), PAIR)
+            else:
+                self.add(f"NEAR({' '.join(map(self.stemmed, pair))}, {NEARBY_WORDS})", NEARBY)
+        for pair in neighbours * may_guess:
+            if pair[0] in content and self.rows(joined := self.stemmed("".join(pair))):
+                self.add(f"{joined} NOT {self.stemmed(*pair)}", JOINED, parts=pair)  # In rate-limit, each word counts.
 
     def read_keyword(self, keyword: Keyword, keywords: int, may_guess: bool) -> Clue:
         text, phrases, word = keyword
@@ -2588,7 +2669,8 @@ def score_note(query: Query, note: Note) -> Hit:
                 worths[row - row % 2] += share * worth
             score += (SATURATION + 1) * weight * count / (count + damping)
     worths[first] = 0  # The metadata is no passage, but it is the best if nothing else matches.
-    score += PASSAGE_WEIGHT * max(worths.values())
+    *_, second, best = 0, *sorted(worths.values())
+    score += PASSAGE_WEIGHT * (best + SECOND_PASSAGE_SHARE * second)
     score *= CORE_BOOST**note.core * RETIRED_SHARE**note.retired * (not held.keys().isdisjoint(query.admitting))
     return Hit(note, score, held, worths, quotes=len(held.keys() & query.quoted))
 
@@ -2710,7 +2792,7 @@ def confidence(query: Query, hit: Hit, power: float = 1) -> float:
         *(clues for clues in query.also if clues[1:] and not all(clue.terms & asked for clue in clues)),
     ]
     shares = [coverage([clue for clue in clues if not clue.is_specific()] or clues, hit) for clues in wordings]
-    return hit.score * math.pow(sum(shares) / len(shares) / query.chance, power)
+    return hit.score / query.chance * pow(sum(shares) / len(shares), power)
 
 
 def is_strong(query: Query, hit: Hit, lacking: Strings) -> bool:
@@ -2753,7 +2835,7 @@ def ranked_files(query: Query, scope: Scope, limit: int) -> list[Hits]:
     pools = keyword_pools(scope.tables, query)
     first = next(pools, [])
     files: dict[str, dict[int, Hit]] = defaultdict(dict)
-    ceiling = math.inf
+    ceiling = inf
     for pool in chain([with_vectors(query, scope, first) if scope.nearest else first], pools):
         for hit in pool:
             ceiling = min(ceiling, hit.score)
@@ -2779,7 +2861,7 @@ def share_out(chars: float, hits: Hits) -> Iterable[int]:
     odds = [(hit.score / hits[0].score) ** LIKELIHOOD_POWER * RANK_DECAY**rank for rank, hit in enumerate(likely)]
     while odds[1:] and chars * odds[-1] / sum(odds) < MIN_SNIPPET_CHARS:
         odds.pop()
-    return chain((math.ceil(chars * share / sum(odds)) for share in odds), repeat(0))
+    return chain((ceil(chars * share / sum(odds)) for share in odds), repeat(0))
 
 
 def passages_to_choose_from(scope: Scope, hit: Hit, is_all: bool = False) -> Passages:
@@ -2808,15 +2890,14 @@ def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
     worths: Worths = defaultdict(float)
     for term, rows in hit.rows.items():
         for row in rows:
-            worths[row - row % 2] += query.weights[term] / len(rows) ** SPREAD_POWER
+            worths[row - row % 2] += query.weights[term] * ASIDE_SHARE ** (row % 2) / len(rows) ** SPREAD_POWER
     values: Worths = defaultdict(float)
-    opening = 1 + sum(passage.part != "body" for passage in passages)
     for passage in passages:
-        worth = worths[passage.id]
-        if passage.number >= opening and not passage.day:
-            worth *= 1 + OPENING_BOOST / (1 + passage.number - opening)
-        values[passage.number] += worth
-        values[passage.number + 1] += worth * NEXT_SHARE
+        place = passage.number
+        worth = worths[passage.id] * (1 + OPENING_BOOST / place)
+        values[place] += worth
+        values[place + 1] += worth * NEXT_SHARE
+        values[place - 1] += worth * PREVIOUS_SHARE
     least = LEAST_WORTH * worths[hit.best.id]
     wanted = [passage for passage in passages if values[passage.number] >= least]
     return sorted(wanted, key=lambda passage: (passage == hit.best, values[passage.number], passage.day), reverse=True)
@@ -2824,7 +2905,7 @@ def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
 
 def choose_passages(query: Query, hit: Hit, passages: Passages, budget: int, request: Request) -> Passages:
     """The note if it fits, or else the best passage and as many others as do. A limit in JSON buys context too."""
-    if size_of(passages) <= budget * (1 if request.full else WHOLE_NOTE_STRETCH):
+    if size_of(passages) <= budget:
         return passages
     nearest = sorted(passages, key=lambda passage: abs(passage.number - hit.best.number))
     context = nearest * bool(request.limit and request.format == "json")
@@ -2891,24 +2972,25 @@ def result_for(scope: Scope, note: Note, line: int, score: float, passage: Passa
 
 def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: int, request: Request) -> Result:
     """A note, with about `budget` characters of its passages."""
-    matching = passages_with(clues_at(query.clues, hit), hit) - {hit.note.first_row}
+    note = hit.note
+    matching = passages_with(clues_at(query.clues, hit), hit) - {note.first_row}
     if passages and not hit.best.number:  # Only its metadata matched.
         hit = hit._replace(best=min(passages, key=attrgetter("part")))
-    result = result_for(scope, hit.note, best_line(query, hit.best).line, hit.score, hit.best)
+    result = result_for(scope, note, best_line(query, hit.best).line, hit.score, hit.best)
     if not (budget and passages):
         return result
-    if hit.note.source and matching:  # Other lines that the same commit removed are no context.
+    if note.source and matching:  # Other lines that the same commit removed are no context.
         passages = [passage for passage in passages if passage.id in hit.worths]
     shown = choose_passages(query, hit, passages, budget, request)
     snippet = snippet_of(shown)
-    whole = "note" if len(shown) == hit.note.passages else "section" * is_section(shown, passages, hit.note.passages)
+    whole = "note" if len(shown) == note.passages else "section" * is_section(shown, passages, note.passages)
     if cut := request.full and whole != "note":
         snippet = (
-            f"{CUT_MARK}\n" * (shown[0].number > 1) + snippet + f"\n{CUT_MARK}" * (shown[-1].number < hit.note.passages)
+            f"{CUT_MARK}\n" * (shown[0].number > 1) + snippet + f"\n{CUT_MARK}" * (shown[-1].number < note.passages)
         )
     return result._replace(
         snippet=snippet,
-        whole="" if hit.note.source or LEFT_OUT in snippet else whole,
+        whole="" if note.source or LEFT_OUT in snippet else whole,
         more_lines=len(matching.difference(passage.id for passage in shown)),
         cut=cut,
         now=GAP.join(filter(None, dict.fromkeys(map(attrgetter("now"), shown)))),
@@ -2918,7 +3000,7 @@ def describe(query: Query, scope: Scope, hit: Hit, passages: Passages, budget: i
 def around(text: str, pieces: StringStream, size: int) -> str:
     """About `size` characters of a text, from a little before the rarest of some pieces of it."""
     folded = caseless(text)
-    piece = min(sorted(pieces), key=lambda piece: folded.count(piece) or math.inf, default="")
+    piece = min(sorted(pieces), key=lambda piece: folded.count(piece) or inf, default="")
     start = min(folded.find(piece) - size // 3, len(text) - size)
     return shortened("…" + text[clean_cut(text, max(0, start - 20), start) :] if start > 0 else text, size)
 
@@ -2952,24 +3034,24 @@ class Finished(NamedTuple):
     errors: str
 
 
-def timed_out(command: Command) -> MemfsError:
-    return MemfsError("timeout", f"{basename(command.argv[0])} timed out after {CHILD_SECONDS} seconds.", "Try again.")
+def timed_out(program: str) -> MemfsError:
+    return MemfsError("timeout", f"{basename(program)} timed out after {CHILD_SECONDS} seconds.", "Try again.")
 
 
 @contextmanager
-def time_limit(child: Child, command: Command) -> Iterator[None]:
+def time_limit(child: Child, program: str) -> Iterator[None]:
     """For reading from a program as it runs."""
     from threading import Timer
 
-    deadline = time.monotonic() + CHILD_SECONDS
+    deadline = monotonic() + CHILD_SECONDS
     timer = Timer(CHILD_SECONDS, kill, [child])
     timer.start()
     try:
         yield
     finally:
         timer.cancel()
-        if time.monotonic() >= deadline:  # What was read is cut short, whatever became of it.
-            raise timed_out(command)
+        if monotonic() >= deadline:  # What was read is cut short, whatever became of it.
+            raise timed_out(program)
 
 
 class Children:
@@ -3001,14 +3083,14 @@ class Children:
 
         child = self.start(command)
         looks = 15 if progress else 1  # in that time
-        states: list[object] = []
+        states: Records = []
         try:
             while not states or states.count(states[-1]) < looks:
                 with suppress(TimeoutExpired):
                     output, errors = child.communicate(encode(stdin), CHILD_SECONDS / looks)
                     return Finished(child.returncode, decode(output), decode(errors))
                 states = [*states[-looks:], progress and progress()]
-            raise timed_out(command)
+            raise timed_out(command.argv[0])
         finally:
             self.stop(child)
 
@@ -3070,10 +3152,7 @@ def chosen_model(env: Env) -> str:
     folder = env.get("QMD_CONFIG_DIR") or join(home_path(env, "XDG_CONFIG_HOME", ".config"), "qmd")
     config = read_file(folder, "index.yml").removeprefix("\ufeff")
     fields = parse_fields([line for line in config.splitlines() if line != "---"]) or {}
-    configured = fields.get("models.embed", [""])[0]
-    with suppress(ValueError, LookupError, TypeError):
-        configured = str(json.loads(config)["models"]["embed"])
-    return configured or env.get("QMD_EMBED_MODEL") or QMD_DEFAULT_MODEL
+    return fields.get("models.embed", [""])[0] or env.get("QMD_EMBED_MODEL") or QMD_DEFAULT_MODEL
 
 
 def is_remote(model: str) -> bool:
@@ -3102,16 +3181,16 @@ class QmdStore:
         self.root = root
         self.env = env
         self.children = children
-        self.found = ("", "")
+        self.executable = self.path = ""  # once it is found, with the PATH to run it under
         self.folder = cache and join(cache, "qmd")
         self.documents = cache and join(self.folder, "passages")
         self.database = cache and join(self.folder, "index.sqlite")
 
     def program(self) -> str:
-        if not exists(self.found[0]):
-            self.found = find_qmd(self.env, self.children)
-        if program := self.found[0]:
-            return program
+        if not exists(self.executable):
+            self.executable, self.path = find_qmd(self.env, self.children)
+        if self.executable:
+            return self.executable
         if HAS_QMD:
             raise MemfsError("no_qmd", "QMD is not on PATH.", "Run: npm install -g @tobilu/qmd")
         raise MemfsError("no_qmd", "Semantic search does not run on Windows.", "Use other wordings in also, or WSL.")
@@ -3120,7 +3199,7 @@ class QmdStore:
         # Its native modules need the Node that installed it, which lies beside it. Under CI it refuses vector queries.
         program = self.program()
         env = {name: value for name, value in self.env.items() if name not in ("CI", "BUN_INSTALL")}
-        path = dirname(program) + os.pathsep + self.found[1]
+        path = dirname(program) + os.pathsep + self.path
         env.update(PATH=path, QMD_CONFIG_DIR=self.folder, INDEX_PATH=self.database, NO_COLOR="1")
         return Command([program, *arguments, "--index", "index"], env, self.folder)
 
@@ -3220,15 +3299,9 @@ class QmdStore:
             raise self.failure("did not download the model", finished.errors)
 
     def version(self) -> str:
-        """Its package says so 300 ms sooner than `qmd --version`, which only a version manager's wrapper needs."""
-        with suppress(ValueError, LookupError, TypeError):
-            manifest = json.loads(read_file(dirname(realpath(self.program())), "..", "package.json"))
-            if manifest["name"] == "@tobilu/qmd":
-                return str(manifest["version"])
-        finished = self.children.run(self.command("--version")._replace(cwd=self.root))
-        if finished.status:
-            raise self.failure("does not start", finished.errors)
-        return last_words(finished.output).removeprefix("qmd ")
+        """Its package says so 300 ms sooner than `qmd --version`. Behind a version manager's wrapper it is unknown."""
+        manifest = read_file(dirname(realpath(self.program())), "..", "package.json")
+        return "".join(re.findall(r'(?s)"name": "@tobilu/qmd".*?"version": "(.*?)"', manifest))
 
 
 # ---- Vector search ----
@@ -3241,20 +3314,18 @@ EMBED_WAIT_SECONDS = 7
 class Document(NamedTuple):
     """What is embedded for a passage."""
 
-    name: str  # its hash, so that an unchanged passage keeps its vector
+    name: str  # its digest, so that an unchanged passage keeps its vector
     text: str
     number: int
 
 
 def documents_of(tables: Tables, note_id: int) -> Iterator[Document]:
-    import hashlib
-
     [note] = tables.notes([note_id])
     subject = note.description[:LINE_CHARS] or re.sub("[-_]", " ", link_name(note.path))
     for passage in tables.passages_of(note_id):
         if passage.part == "body" and is_note_name(note.path):
             text = f"# {one_line(subject + ' ' + heading_trail(note, passage))}\n{passage.text.strip()}\n"
-            yield Document(hashlib.sha256(encode(text)).hexdigest()[:24] + ".md", text, passage.number)
+            yield Document(digest_of(encode(text)) + ".md", text, passage.number)
 
 
 class QmdServer:
@@ -3263,12 +3334,11 @@ class QmdServer:
     def __init__(self, store: QmdStore) -> None:
         self.store = store
         self.database = os.stat(store.database)
-        self.command = store.command("mcp")
         self.last_id = 0
         self.log = join(store.folder, "errors.log")
         write_file(self.log, "")
-        with open(self.log, "ab") as log:
-            self.child = store.children.start(self.command, log)
+        with open(self.log, "ab") as errors:
+            self.child = store.children.start(store.command("mcp"), errors)
 
     def is_current(self) -> bool:
         return self.child.poll() is None and os.path.samestat(self.database, os.stat(self.store.database))
@@ -3284,7 +3354,7 @@ class QmdServer:
     def ask(self, method: str, **params: object) -> Any:
         self.last_id += 1
         self.send(id=self.last_id, method=method, params=params)
-        with time_limit(self.child, self.command):
+        with time_limit(self.child, "qmd"):
             for reply in map(json.loads, self.child.stdout or ()):
                 if reply.get("id") == self.last_id:
                     return reply["result"]
@@ -3310,43 +3380,42 @@ class QmdServer:
         return names
 
 
-class Qmd:
+class Qmd(QmdStore):
     """Vector search over one memory's passages. Embedding runs on a thread, so that a call need not wait it out."""
 
-    def __init__(self, store: QmdStore) -> None:
-        self.store = store
-        self.server: QmdServer | None = None
-        self.worker: Thread | None = None
-        self.worker_error: Exception | None = None
-        self.documents: dict[str, list[Document]] = {}  # by the version of a note
-        self.wanted: StringMap = {}
+    server: QmdServer | None = None
+    worker: Thread | None = None
+    worker_error: Exception | None = None
+    # These two are replaced, never changed, since the worker reads them.
+    by_version: dict[str, list[Document]] = {}  # of a note
+    wanted: StringMap = {}
 
     def survey(self, scope: Scope) -> dict[str, int]:
         """Learn the passages of every note as it is now."""
         notes = scope.tables.versions()
-        if notes.keys() != self.documents.keys():
-            self.documents = {
-                key: self.documents.get(key) or list(documents_of(scope.tables, notes[key])) for key in notes
+        if notes.keys() != self.by_version.keys():
+            self.by_version = {
+                key: self.by_version.get(key) or list(documents_of(scope.tables, notes[key])) for key in notes
             }
-            self.wanted = {name: text for name, text, _ in chain(*self.documents.values())}
+            self.wanted = {name: text for name, text, _ in chain(*self.by_version.values())}
         return notes
 
     def pending(self) -> int:
-        return len(list(filterfalse(self.store.known().get, self.wanted)))
+        return len(list(filterfalse(self.known().get, self.wanted)))
 
     def model(self) -> str:
-        model = chosen_model(self.store.env)
-        if files := model_files(self.store.env, model):
+        model = chosen_model(self.env)
+        if files := model_files(self.env, model):
             return files[0]
         fix = "Run: " if is_remote(model) else "Correct QMD_EMBED_MODEL or QMD's index.yml, then run: "
         cause = f"QMD's embedding model {model} is not on this machine."
-        raise MemfsError("no_model", cause, fix + self.store.setup_command())
+        raise MemfsError("no_model", cause, fix + self.setup_command())
 
     def embed_all(self) -> None:
         try:
-            with open(join(self.store.folder, "lock"), "ab", opener=partial(os.open, mode=0o600)) as lock:
+            with open(join(self.folder, "lock"), "ab", opener=partial(os.open, mode=0o600)) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                while self.store.embed(self.wanted):
+                while self.embed(self.wanted):
                     pass
         except (MemfsError, OSError) as error:
             self.worker_error = error
@@ -3355,8 +3424,8 @@ class Qmd:
         """Start embedding what changed, wait a while, and return how many passages are left."""
         from threading import Thread
 
-        self.store.configure(self.model())
-        known = self.store.known()
+        self.configure(self.model())
+        known = self.known()
         if known == dict.fromkeys(self.wanted, True):
             return 0
         if not (self.worker and self.worker.is_alive()):
@@ -3373,36 +3442,37 @@ class Qmd:
     def nearest(self, *wordings: str) -> tuple[Strings, Notices]:
         """Names of the passages nearest to the query. Call `survey` first."""
         try:
+            total = len(self.wanted)
             pending = self.catch_up(EMBED_WAIT_SECONDS)
-            progress = f"{len(self.wanted) - pending:,} of {counted(len(self.wanted), 'passage')} are embedded."
-            resume = f"Later calls go on; to finish now, run: {self.store.setup_command()}"
-            if not self.wanted:
+            progress = f"{total - pending:,} of {counted(total, 'passage')} are embedded."
+            resume = f"Later calls go on; to finish now, run: {self.setup_command()}"
+            if not total:
                 return [], ()
-            if pending == len(self.wanted):
+            if pending == total:
                 raise MemfsError("not_embedded", progress, resume)
             if not (self.server and self.server.is_current()):
                 self.close()
-                self.server = QmdServer(self.store)
+                self.server = QmdServer(self)
             # QMD reads a leading hyphen as negation and refuses it.
             texts = [one_line(re.sub(r'[\x00-\x1f"\ud800-\udfff-]', " ", text))[:1000] or "." for text in wordings]
             backlog = f"{progress} Keyword results cover the rest. {resume}"
             return self.server.nearest(texts), (backlog,) if pending else ()
         except OSError as error:
-            raise self.store.failure("cannot write its index", str(error)) from None
+            raise self.failure("cannot write its index", str(error)) from None
         except MemfsError:
             self.close()
             raise
 
-    def passages(self, names: Strings, scope: Scope) -> dict[int, Passage]:
+    def passages(self, names: Strings, scope: Scope) -> Nearest:
         """The nearest in each note that passes the filters. One that is no longer in any note is left out."""
         notes = self.survey(scope)
         places = [
             (names.index(name), notes[key], number)
             for key in notes
-            for name, _, number in self.documents[key]
+            for name, _, number in self.by_version[key]
             if name in names
         ]
-        nearest: dict[int, Passage] = {}
+        nearest: Nearest = {}
         for _, note_id, number in sorted(places):
             [passage] = scope.tables.passages_of(note_id, number, reach=0)
             if scope.passing([passage.id]):
@@ -3412,7 +3482,7 @@ class Qmd:
     def close(self) -> None:
         if self.server:
             with suppress(MemfsError):
-                self.store.children.stop(self.server.child)
+                self.children.stop(self.server.child)
         self.server = None
 
 
@@ -3649,37 +3719,34 @@ class Chronicle(Writer):
     def __init__(self, tables: Tables, git: Git, assets: bool) -> None:
         super().__init__(tables)
         self.git = git
-        self.assets = assets
+        self.is_searched = partial(is_searched, assets=assets)
 
     def refresh(self, present: Tables) -> None:
         """Commits are only ever added, and the edits that are not yet committed come last."""
         edits = present.edits()
         state = present.state("signature") + digest_of(encode(ascii(edits)))
-        problem = self.tables.state("problem")
-        if not problem and self.tables.state("state") == state:
+        problem = self.state("problem")
+        if not problem and self.state("state") == state:
             return
-        for note in self.tables.notes_where("source = 'uncommitted'"):
-            self.remove(note.id)
-        self.flush()
         commits = self.git.run(*LISTING, *self.git.inside()).splitlines()
-        read = self.tables.state("commits").splitlines()
+        read = self.state("commits").splitlines()
         if read != commits[: len(read)] or problem:
             self.clear()
             read = []
-        self.tables.set_state(state="")
+        for note in self.notes_where("source = 'uncommitted'"):
+            self.remove(note.id)
+        self.set_state(state="")
         for start in range(len(read), len(commits), HISTORY_BATCH):
             ids = [line.partition(" ")[0] for line in commits[start : start + HISTORY_BATCH]]
             self.record(read_commits(self.git, ids, "--no-walk=unsorted", "--find-renames"), {})
-            self.tables.set_state(commits="\n".join(commits[: start + HISTORY_BATCH]))
-            self.tables.checkpoint()
+            self.set_state(commits="\n".join(commits[: start + HISTORY_BATCH]))
+            self.checkpoint()
         changes = [Change(path, path, blob, "") for path, blob, _ in edits]
         self.record([Commit(changes, time=int(time.time()))], {path: text for path, _, text in edits})
-        self.tables.set_state(state=state)
+        self.flush()
+        self.set_state(state=state)
 
-    def is_searched(self, path: str) -> bool:
-        return not is_hidden(path) and (self.assets or is_note_name(path))
-
-    def text_of(self, reader: Child, path: str, blob: str) -> str:
+    def read_blob(self, reader: Child, path: str, blob: str) -> str:
         """Empty for what search would leave out, so a note that is moved to .trash/ has lost its text."""
         assert reader.stdin and reader.stdout
         if not (blob and self.is_searched(path)):
@@ -3688,29 +3755,27 @@ class Chronicle(Writer):
             os.write(reader.stdin.fileno(), f"{blob}\n".encode())
         size = reader.stdout.readline().rpartition(b" ")[2].strip()
         if not size.isdigit():
-            self.tables.set_state(problem=f"git lacks some old files. In a partial clone, run: {REFETCH}")
+            self.set_state(problem=f"git lacks some old files. In a partial clone, run: {REFETCH}")
             return ""
         for start in range(0, int(size) + 1, MAX_FILE_BYTES + 1):  # A line end follows it.
             data = reader.stdout.read(min(int(size) - start, MAX_FILE_BYTES) + 1)
         return "" if start else note_text(path, data[:-1])[0] or ""
 
     def record(self, commits: list[Commit], texts: StringMap) -> None:
-        command = self.git.command("cat-file", "--batch")
-        reader = self.git.children.start(command)
+        reader = self.git.children.start(self.git.command("cat-file", "--batch"))
         try:
-            with time_limit(reader, command):
+            with time_limit(reader, "git"):
                 for commit in commits:
                     files = []
                     for old_path, path, old_blob, blob in commit.changes:
-                        old = self.text_of(reader, old_path, old_blob)
-                        new = texts.get(path) or self.text_of(reader, path, blob)
+                        old = self.read_blob(reader, old_path, old_blob)
+                        new = texts.get(path) or self.read_blob(reader, path, blob)
                         if path != old_path and self.is_searched(path):
                             self.rename(old_path, path)
                         files.append((describe_note(path if new else old_path, old or new), find_hunks(old, new)))
                     self.record_commit(commit, files)
         finally:
             self.git.children.stop(reader)
-        self.flush()
 
     def record_commit(self, commit: Commit, files: list[tuple[Description, Collection[Hunk]]]) -> None:
         inserted, rewritten = gains_in([hunk for _, found in files for hunk in found])
@@ -3719,7 +3784,7 @@ class Chronicle(Writer):
             path = description.note.path
             moved = inserted
             if commit.is_merge:  # It repeats what its branches removed, so it is credited only with the rest.
-                moved = inserted.union(map(statement, self.tables.removed_from(path).split("\n")))
+                moved = inserted.union(map(statement, self.removed_from(path).split("\n")))
             passages = [passage for hunk in found for passage in lost_passages(hunk, moved, rewritten)]
             if passages or (commit.id and not commit.is_merge):
                 self.add(commit, "removed" if commit.id else "uncommitted", description, passages)
@@ -3895,7 +3960,7 @@ def sync_summary(git: Git) -> str:
         states.append("uncommitted")
     for state, head in (("ahead", heads.local), ("behind", heads.remote)):
         if heads.remote and head != heads.base:
-            commits = f"{heads.base}..{head}" if heads.base else head
+            commits = f"{heads.base}..{head}".lstrip(".")
             states.append(f"{state} {git.run('rev-list', '--count', commits, '--')}")
     return (", ".join(states) or "clean") + ("" if heads.remote else " (no remote)")
 
@@ -3995,11 +4060,9 @@ def check_ready_to_merge(git: Git, git_dir: str, heads: Heads) -> None:
 
 
 def check_choices(choices: Choices, conflicts: StringGroup) -> None:
-    fix = f"Name each conflict once: {json.dumps(sorted(conflicts))}."
-    if unknown := sorted(choices.keys() - conflicts):
-        raise refusal("bad_arguments", f"Not in conflict: {', '.join(unknown)}.", fix)
-    if missing := sorted(conflicts - choices.keys()):
-        raise refusal("bad_arguments", f"No resolution for: {', '.join(missing)}.", fix)
+    if odd := sorted(choices.keys() ^ conflicts):
+        cause = f"Either not in conflict or without a resolution: {', '.join(odd)}."
+        raise refusal("bad_arguments", cause, f"Name each conflict once: {json.dumps(sorted(conflicts))}.")
 
 
 def settle(scratch: Git, merged: str, conflicts: dict[str, Conflict], choices: Choices) -> str:
@@ -4278,7 +4341,7 @@ def find_exact(request: Request, scope: Scope) -> Findings:
         if literal not in caseless(text):
             continue
         paths[note.path] = FileName(note.path)
-        if spare > 0 and not request.files_only and len(paths) <= (request.limit or math.inf):
+        if spare > 0 and not request.files_only and len(paths) <= (request.limit or inf):
             lines = matching_lines(text, literal)
             shown = [
                 Line(line * (note.source != "message"), around(text, [literal], LINE_CHARS + len(literal)))
@@ -4412,7 +4475,7 @@ class Workspace:
         self.children = Children()
         # Assets and history have indexes of their own, so that they neither slow nor sway a plain search.
         self.indexes = {name: Index(self.cache, name) for name in ("notes", "assets", "history", "assets-history")}
-        self.qmd = Qmd(QmdStore(self.root, self.cache, env, self.children))
+        self.qmd = Qmd(self.root, self.cache, env, self.children)
 
     def git(self) -> Git:
         return open_git(self.root, self.env, self.children)
@@ -4422,7 +4485,9 @@ class Workspace:
 
         def refreshed(tables: Tables) -> T:
             follow_head(self.root, self.git, tables)
-            problems = Mirror(tables, self.root, assets).refresh()
+            mirror = Mirror(tables, self.root, assets)
+            with closing(mirror.helper):
+                problems = mirror.refresh()
             return job(Scope(self.root, tables, tables, self.memory.is_own, problems))
 
         return self.indexes["assets" if assets else "notes"].use(refreshed)
@@ -4452,7 +4517,7 @@ def search(space: Workspace, request: Request) -> Reply:
     qmd_notices: Notices = ()
     if request.mode != "keyword":
         try:
-            space.qmd.store.program()  # Fail before any passage is read.
+            space.qmd.program()  # Fail before any passage is read.
             space.use(space.qmd.survey)
             nearest, qmd_notices = space.qmd.nearest(request.query, *request.also)
         except MemfsError as error:
@@ -4480,7 +4545,9 @@ def history(space: Workspace, request: Request) -> Reply:
     git = space.git()
 
     def answer(present: Tables, tables: Tables) -> Reply:
-        Chronicle(tables, git, request.assets).refresh(present)
+        chronicle = Chronicle(tables, git, request.assets)
+        with closing(chronicle.helper):
+            chronicle.refresh(present)
         notices = shallow_notices(git.root)
         if problem := tables.state("problem"):
             notices += (f"Not all removed text was searched: {problem}",)
@@ -4577,8 +4644,7 @@ def recall(space: Workspace, message: str, conversation: str) -> Recalled:
 def with_qmd_status(space: Workspace, report: StatusReport) -> StatusReport:
     qmd = space.qmd
     try:
-        report = report._replace(qmd=qmd.store.program() and "available")
-        report = report._replace(qmd_version=qmd.store.version(), qmd_model=chosen_model(space.env))
+        report = report._replace(qmd_version=qmd.version(), qmd="available", qmd_model=chosen_model(space.env))
         qmd.model()  # Without one, reading every passage would tell nothing.
         space.use(qmd.survey)
         report = report._replace(qmd_passages=len(qmd.wanted), qmd_pending=qmd.pending())
@@ -4609,7 +4675,8 @@ def status(space: Workspace, request: Request) -> Reply:
     report = with_qmd_status(space, space.use(survey))
     report = report._replace(index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file)
     try:
-        report = report._replace(sync=sync_summary(space.git())) if is_repository(space.root) else report
+        if is_repository(space.root):
+            report = report._replace(sync=sync_summary(space.git()))
     except (MemfsError, OSError) as error:
         report = report._replace(sync=f"unknown. {error}")
     return lambda budget: report._replace(skipped=report.skipped[:budget], omitted=len(report.skipped[budget:]))
@@ -4622,15 +4689,15 @@ def reindex(space: Workspace) -> Done:
     left = filter(exists, (space.cache, join(space.root, ".git/memfs-search")))
     warnings = tuple(f"Could not delete {cache}. Check whose it is." for cache in left if not os.access(cache, os.W_OK))
     count = space.use(lambda scope: scope.tables.note_count())
-    return Done(f"Indexed {counted(count, 'file')} in {space.root}.", markdown_files=count, warnings=warnings)
+    return Done(f"Indexed {counted(count, 'file')} in {space.root}.", warnings)
 
 
 def qmd_setup(space: Workspace) -> Done:
     qmd = space.qmd
-    qmd.store.program()
+    qmd.program()
     model = chosen_model(space.env)
     if is_remote(model) and not model_files(space.env, model):
-        qmd.store.download(model)
+        qmd.download(model)
     space.use(qmd.survey)
     total = len(qmd.wanted)
     while pending := qmd.catch_up(5):
@@ -4638,7 +4705,7 @@ def qmd_setup(space: Workspace) -> Done:
     qmd.nearest("memory")  # Ready means that a query works.
     with suppress(OSError):  # as in a sandbox
         make_private_dir(cache_home(space.env))
-        write_file(remembered_path_file(space.env), qmd.store.found[1])
+        write_file(remembered_path_file(space.env), qmd.path)
     return Done(f"Semantic search is ready: {counted(total, 'passage')}.")
 
 
@@ -4752,7 +4819,7 @@ def read_array(value: object, takes_pairs: bool = False) -> Texts:
     items = [item for given in as_list(value) for item in list_items(given, takes_pairs)]
     if len(items) > MAX_LIST_ITEMS or not all(isinstance(item, str) and len(item) < 1_000 for item in items):
         raise ValueError(f"a list of up to {MAX_LIST_ITEMS} strings, each under 1,000 characters")
-    return tuple(item.strip() for item in items if item.strip())
+    return tuple(filter(None, map(str.strip, items)))
 
 
 def read_date(value: object) -> str:
@@ -4808,11 +4875,11 @@ def parse_request(arguments: object) -> Request:
     if unknown := arguments.keys() - ARGUMENTS:
         raise bad_arguments(f"Unknown argument '{shortened(min(unknown), 60)}'.", f"Allowed: {', '.join(ARGUMENTS)}.")
     given = {
-        name: read_argument(name, value)
+        name: checked
         for name, value in arguments.items()
-        if value is not None and str(value).strip()
+        if value is not None and str(value).strip() and (checked := read_argument(name, value))
     }
-    request = Request(**{name: value for name, value in given.items() if value})
+    request = Request(**given)
     query = request.query.strip()
     if query == "*" and not request.exact:
         request = request._replace(query="", path=request.path or ["."])
@@ -4822,36 +4889,34 @@ def parse_request(arguments: object) -> Request:
     return request
 
 
+WHY_IGNORED = {
+    "limit": f"limit was lowered to {MAX_RESULTS}, the most allowed.",
+    "also": "also does not apply to exact matches and lists.",
+    "mode": "mode does not apply to history, exact matches and lists.",
+    "full": "full does not apply to exact matches.",
+}
+
+
 def ignored_arguments(request: Request) -> tuple[Request, Notices]:
-    """The request without what does not apply to it, and why."""
+    """The request without what does not apply to it, and a warning of each such argument."""
     is_ranked = request.query and not request.exact
-    if is_ranked and request.limit > MAX_RESULTS:
-        request, notices = ignored_arguments(request._replace(limit=MAX_RESULTS))
-        return request, (f"limit was lowered to {MAX_RESULTS}, the most allowed.", *notices)
-    if request.action == "history" and request.mode != "keyword":
-        return request._replace(mode="keyword"), ("History is searched by keyword only.",)
-    plain = request if is_ranked else request._replace(mode="keyword", also=())
+    used = request._replace(limit=min(request.limit, MAX_RESULTS)) if is_ranked else request._replace(also=())
+    if request.action == "history" or not is_ranked:
+        used = used._replace(mode="keyword")
     if request.exact:
-        plain = plain._replace(full=False)
-    if plain != request and request.action != "status":
-        return plain, ("also and mode do not apply to exact matches and lists, nor full to the first.",)
-    return request, ()
+        used = used._replace(full=False)
+    changed = [name for name, given, value in zip(Request._fields, request, used) if given != value]
+    return used, tuple(WHY_IGNORED[name] for name in changed if request.action != "status")
 
 
 def parse_resolutions(text: str) -> Choices:
-    fix = 'Write [{"label": "system/persona", "resolution": "file"}], with file or block.'
-    wrong_form = bad_arguments("--resolutions has the wrong form.", fix)
     items = parse_json(encode(text), "--resolutions")
-    choices = {}
-    for item in items if isinstance(items, list) else [None]:
-        if not (isinstance(item, dict) and isinstance(label := item.get("label"), str)):
-            raise wrong_form
-        if label in choices:
-            raise bad_arguments(f"The label {label} is repeated.", "Name each conflict once.")
-        if item.get("resolution") not in ("file", "block"):
-            raise wrong_form
-        choices[label] = item["resolution"]
-    return choices
+    with suppress(LookupError, TypeError, ValueError):
+        choices = {read_string(item["label"]): item["resolution"] for item in items}
+        if len(choices) == len(as_list(items)) and {"file", "block"}.issuperset(choices.values()):
+            return choices
+    fix = 'Write [{"label": "system/persona", "resolution": "file"}], with file or block.'
+    raise bad_arguments("--resolutions has the wrong form, or a label is repeated.", fix)
 
 
 # ---- The session ----
@@ -5122,7 +5187,7 @@ class RpcError(Exception):
         self.reply: Json = {"jsonrpc": "2.0", "error": {"code": code, "message": message, **details}}
 
 
-def tool_result(session: Session, arguments: object, find: Finder, ceiling: float = math.inf) -> Json:
+def tool_result(session: Session, arguments: object, find: Finder, ceiling: float = inf) -> Json:
     """No failure of a call ends the server."""
     as_json = isinstance(arguments, dict) and str(arguments.get("format")).lower() == "json"
     try:
@@ -5158,8 +5223,8 @@ class Server:
         self.find = find
         self.initialized = False
         self.calls: SimpleQueue[Any] = SimpleQueue()
-        self.awaited: set[int | str] = set()
-        self.running: int | str | None = None
+        self.awaited: set[object] = set()
+        self.running: object = None  # the id of the last call that was started
         self.output_lock = Lock()
 
     def serve(self) -> None:
@@ -5173,10 +5238,7 @@ class Server:
     def run(self, message: Any) -> Json | None:
         self.session.cancelled = False
         self.running = message["id"] if is_request(message) else None
-        try:
-            return self.respond(message)
-        finally:
-            self.running = None
+        return self.respond(message)
 
     def read(self) -> None:
         try:
@@ -5492,17 +5554,16 @@ def install(env: Env) -> Done:
     stemmer()  # which refuses a Python without FTS5
     script, bridge, launcher = files = mod_files(env)
     for path in (bridge, launcher):
-        if os.path.lexists(path) and not is_ours(path):
+        if lexists(path) and not is_ours(path):
             raise MemfsError("not_ours", f"{path} was not written by this script.", "Move it away, and install again.")
     os.makedirs(dirname(script), exist_ok=True)
-    copies = is_link(script) or not (exists(script) and os.path.samefile(script, __file__))
+    copies = is_link(script) or not (exists(script) and samefile(script, __file__))
     if copies:
-        with open(__file__, "rb") as source:
-            write_file(script, decode(source.read()), 0o755)
+        write_file(script, decode(SOURCE), 0o755)
     py_compile.compile(script)
     write_file(bridge, bridge_source(script, sys.executable, copies or owns_script(bridge)), 0o644)
     write_file(launcher, LAUNCHER.format(python=printable(sys.executable)), 0o755)
-    return Done(f"Installed {', '.join(files)}. In Letta Code, run /reload.", files, warnings=tuple(js_mod_advice(env)))
+    return Done(f"Installed {', '.join(files)}. In Letta Code, run /reload.", tuple(js_mod_advice(env)))
 
 
 def uninstall(env: Env) -> Done:
@@ -5511,14 +5572,14 @@ def uninstall(env: Env) -> Done:
     script, bridge, launcher = mod_files(env)
     bytecode = join(dirname(script), "__pycache__")
     ours = [*filter(is_ours, (bridge, launcher)), *glob(join(escape(bytecode), "memfs_search.*.pyc"))]
-    if owns_script(bridge) and os.path.lexists(script):
+    if owns_script(bridge) and lexists(script):
         ours.append(script)
     for path in ours:
         os.remove(path)
     remove_path(dirname(switch_file(env, "")))
     with suppress(OSError):
         os.rmdir(bytecode)
-    return Done(f"Removed {', '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed.", ours)
+    return Done(f"Removed {', '.join(ours)}. In Letta Code, run /reload." if ours else "Nothing was installed.")
 
 
 # ---- The terminal ----
@@ -5592,7 +5653,7 @@ class Options(NamedTuple):
             memory = inherited_memory(environ) if self.agent is None else memory_by_id_or_name(environ, self.agent)
         caller = environ.get("AGENT_ID") or environ.get("LETTA_AGENT_ID", "")
         for agent in (caller, basename(dirname(memory.root))):
-            if (folder := agent_folder(environ, agent)) and os.path.samefile(folder, memory.root):
+            if (folder := agent_folder(environ, agent)) and samefile(folder, memory.root):
                 return memory._replace(agent=agent, is_own=agent == caller)
         return memory
 
@@ -5679,14 +5740,12 @@ def build_parser() -> Parser:
         add_help=False,
     )
 
-    def add(name: str, help: str, metavar: str = "", action: str = "store", choices: Texts = ()) -> None:
-        form: Json = {"action": "store_true"}
-        if metavar:
-            form = {"action": action, "metavar": metavar, "choices": choices or None}
+    def add(name: str, help: str, metavar: str = "", **form: Any) -> None:
+        form = {"metavar": metavar, **form} if metavar else {"action": "store_true"}
         parser.add_argument(*SHORT_FLAGS.get(name, ()), flag(name), help=help, **form)
 
     for name, (reader, help, metavar, choices) in ARGUMENTS.items():
-        add(name, help, metavar or "|".join(choices), "append" if reader in ("array", "pairs") else "store")
+        add(name, help, metavar or "|".join(choices), action="append" if reader in ("array", "pairs") else "store")
     add("memory_dir", "The memory folder (default: MEMORY_DIR, AGENT_ID, or the only agent)", "DIR")
     add("agent", "The agent whose memory to search", "ID_OR_NAME")
     add("absolute", "Print paths that work from any folder")
@@ -5760,13 +5819,11 @@ def slash_options(command: str) -> Options:
 
 
 def slash_help() -> str:
-    lines = [
-        "/memfs-search WORDS [options], or --history, --status, --recall on|off. Words after -- are never options."
-    ]
-    for name, argument in ARGUMENTS.items():
-        usage = f"{flag(name)} {argument.metavar or '|'.join(argument.choices)}"
-        lines.append(usage.ljust(32) + argument.help)
-    return "\n".join(lines)
+    text = "/memfs-search WORDS [options], or --history, --status, --recall on|off. Words after -- are never options."
+    for name, (_, help, metavar, choices) in ARGUMENTS.items():
+        usage = f"{flag(name)} {metavar or '|'.join(choices)}"
+        text += f"\n{usage:32}{help}"
+    return text
 
 
 class LettaServer(Server):

@@ -25,9 +25,9 @@ def as_text(data):
 @contextlib.contextmanager
 def indexed(text):
     tables = m.Tables()
-    with contextlib.closing(tables.db):
+    writer = m.Writer(tables)
+    with contextlib.closing(tables.db), contextlib.closing(writer.helper):
         tables.begin()
-        writer = m.Writer(tables)
         for path, content in (("a.md", text), ("b.md", "The kestrels nest in C++.")):
             description = m.describe_note(path, content)
             writer.store(description.note, m.passages_in(content, description), content, core_layout="")

@@ -71,7 +71,7 @@ def test_reindex_leaves_no_trace_of_deleted_text(memory):
     memory.write({"a.md": "zanzibar", "b.md": "kept", "c.txt": "zanzibar"}).search("zanzibar", assets=True)
     with Server(memory) as server:
         server.search("zanzibar")
-        assert memory.write({"a.md": None, "c.txt": None}).json("--reindex")["markdown_files"] == 1
+        assert memory.write({"a.md": None, "c.txt": None}).json("--reindex")["message"].startswith("Indexed 1 file ")
         assert not copies(memory.home)
 
 

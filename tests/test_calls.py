@@ -68,3 +68,17 @@ def test_a_star_is_no_query_unless_it_is_exact(server, memory):
 def test_history_needs_neither_a_query_nor_a_filter(memory):
     memory.init().commit(FILES, "First notes")
     assert "First notes" in memory.run("--history").stdout and memory.search("*", action="history")["total"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ignored"),
+    [
+        ({"exact": True, "also": ["x"], "mode": "hybrid", "full": True}, ["also", "mode", "full"]),
+        ({"action": "history", "exact": True, "mode": "hybrid", "also": ["x"]}, ["also", "mode"]),
+        ({"action": "history", "mode": "semantic", "limit": 99}, ["mode", "limit"]),
+        ({"exact": True, "limit": 99}, []),
+    ],
+)
+def test_each_argument_that_is_not_followed_is_named(memory, arguments, ignored):
+    memory.init().commit({"a.md": "tea"})
+    assert [warning.split()[0] for warning in memory.search("tea", **arguments)["warnings"]] == ignored

@@ -26,7 +26,7 @@ def test_install_can_be_repeated_and_uninstall_removes_only_its_own(memory, mods
     subprocess.run([sys.executable, mods / "memfs_search.py", "--install"], env=memory.env, check=True)
     assert names(mods) == [*INSTALLED, "other.mjs"]
     assert memory.json("--uninstall")["ok"] and names(mods) == ["other.mjs"]
-    assert memory.json("--uninstall")["files"] == []
+    assert memory.json("--uninstall")["message"] == "Nothing was installed."
 
 
 def test_a_script_that_the_user_copied_stays(memory, mods):
@@ -41,7 +41,7 @@ def test_a_script_that_the_user_copied_stays(memory, mods):
 def test_a_strangers_file_is_neither_replaced_nor_removed(memory, mods, name):
     mods.mkdir(parents=True)
     (mods / name).write_text("mine")
-    assert not memory.json("--install")["ok"] and memory.json("--uninstall")["files"] == []
+    assert not memory.json("--install")["ok"] and memory.json("--uninstall")["message"] == "Nothing was installed."
     assert (mods / name).read_text() == "mine"
 
 

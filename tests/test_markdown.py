@@ -121,3 +121,8 @@ def test_a_tables_header_stands_over_its_own_rows_alone():
 def test_an_underlined_line_is_a_heading():
     *_, work, _, home = cut_blocks("Work\n----\nTarn Labs.\n\nHome\n====\n\nElm Street.")
     assert (work.trail, home.trail) == ("Work\n", "Home\n")
+
+
+def test_a_quoted_sentence_that_is_wrapped_is_one_block():
+    quote = "> The boiler is serviced\n> each spring.\n"
+    assert [block.text for block in cut_blocks(f"{quote}> - Call first\n> - Pay later")][0] == quote

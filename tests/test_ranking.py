@@ -8,14 +8,22 @@ import memfs_search
 from support import filler, note, paths
 
 PAD = "Nothing else here. Truly nothing. Still nothing. "
+SECTION = "## A\nkestrel\n"
 
 # weight: (the value that takes it out, query, a.md, z.md, other files). With the weight z.md comes before a.md.
 INGREDIENTS = {
     "RARITY_POWER": (0, "deploy kestrel", "deploy", "kestrel, say", {f"{n}.md": f"deploy {n}" for n in range(3)}),
-    "SATURATION": (0, "kestrel", "# A\nkestrel\n# B\nbird", "# A\nkestrel\n# B\nkestrel", {}),
-    "LENGTH_PENALTY": (0, "kestrel", f"kestrel\n{filler(90)}kestrel", "kestrel", {}),
+    "SATURATION": (0, "kestrel", SECTION * 2 + "# A\nbird", SECTION * 3, {}),
+    "LENGTH_PENALTY": (0, "kestrel", f"{SECTION * 3}{filler(90)}", SECTION * 2, {}),
     "METADATA_WEIGHT": (0, "kestrel", "kestrel", "# Kestrel nest\nHigh up.", {}),
     "PASSAGE_WEIGHT": (0, "barn kestrel", f"Kestrel.\n{filler(9)}Barn.", f"Kestrel.\nBarn.\n{filler(9)}", {}),
+    "SECOND_PASSAGE_SHARE": (
+        0,
+        "barn kestrel",
+        f"## A\nKestrel. Barn.\n{SECTION}## A\nBarn.",
+        "## A\nKestrel. Barn.\n## A\nKestrel. Barn.\n## A\nNothing at all.",
+        {},
+    ),
     "RARE_FORM_BONUS": (
         0,
         "importer",
@@ -26,6 +34,7 @@ INGREDIENTS = {
     "JOINED": (0, "tooth brush", "brush", "toothbrush", {}),
     "NAME": (0, "phase 2", "# On phase 2\nAfter phase 2, rest.", "# Phase 2\n" + filler(40), {}),
     "PAIR": (0, "red team", "team red", "red\nteam", {}),
+    "NEARBY": (0, "trip to Oslo", "trip, and then far off Oslo", "Oslo trip, and then far off again", {}),
     "IDENTIFIER": (0, "what is --force for", "force", "--force", {}),
     "SEQUENCE": (0, "parseShippingLabel", "label shipping parse", "parse shipping label", {}),
     "PART": (0, "retry_count retry_limit cache", "cache, other", "cache, retry", {}),

@@ -27,11 +27,11 @@ def test_search_finds_the_answer_in_a_short_reply_and_knows_when_it_has_not(hous
     answerable = [call for call in calls if call[0]["relevant"]]
     misses = [(report, text) for need, report, text in calls if not need["relevant"]]
     found = [report for need, report, _ in answerable if set(paths(report)[:3]) & set(need["relevant"])]
-    assert mean(paths(report)[0] in need["relevant"] for need, report, _ in answerable) >= 0.875
+    assert mean(paths(report)[0] in need["relevant"] for need, report, _ in answerable) >= 0.9
     assert mean(any(shows(text, evidence) for evidence in need["evidence"]) for need, _, text in answerable) >= 0.95
     assert mean(len(text) for *_, text in calls) <= 950
     assert mean(report["match"] != "strong" for report, _ in misses) >= 0.85
-    assert mean(report["match"] != "strong" for report in found) <= 0.425
+    assert mean(report["match"] != "strong" for report in found) <= 0.4
     assert mean(len(text) for report, text in misses if report["match"] == "weak") < 800
 
 

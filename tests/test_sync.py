@@ -166,3 +166,8 @@ def test_status_works_where_git_refuses_mixed_line_ends(memory):
     for setting in ("core.autocrlf", "core.safecrlf"):
         memory.git("config", "--global", setting, "true")
     assert status(memory.write({"b.md": "two\n"})) == {"newFiles": ["b"]}
+
+
+@pytest.mark.parametrize("form", ["{}", '""', "7", "null", '["a"]', '[{"label": [], "resolution": []}]', "[{}]"])
+def test_resolutions_of_another_form_are_refused(torn, form):
+    assert "wrong form" in torn.json("--sync", "resolve", "--resolutions", form)["error"]["message"]
