@@ -140,7 +140,7 @@ NEARBY = MatchType(0.5, admits=False, finds=False)  # two that stop words part, 
 NEARBY_WORDS = 2
 NAME = MatchType(2.0, finds=False)  # for each word, where all the query is the name of a note
 DATE = MatchType(2.0)  # a day or a month, however it was typed
-RARE_FORM_BONUS = 10.0  # TYPED counts so much more where it is the only word, and one note has it
+RARE_FORM_BONUS = 15.0  # TYPED counts so much more where it is the only word, and one note has it
 ALSO_WEIGHT = 0.7  # a term that only another wording has
 REPEAT_WEIGHT = 0.6  # more for each further wording that has it
 RARITY_POWER = 0.5  # Under 1, so that one rare word does not outvote all the others.
@@ -1175,8 +1175,9 @@ def starts_passage(block: Passage, run: Passages, size: int) -> bool:
         return block.depth <= last.depth
     if block.is_heading() or block.day != last.day or not block.trail.startswith(run[0].trail):
         return True
-    introduces = last.depth < block.depth or last.text.rstrip().endswith((":", "?"))
-    return size > (CUT_PASSAGE_CHARS if introduces else MIN_PASSAGE_CHARS)
+    if last.depth < block.depth or last.text.rstrip().endswith((":", "?")):
+        return size > CUT_PASSAGE_CHARS
+    return size > MIN_PASSAGE_CHARS or size + len(block.text) > MAX_PASSAGE_CHARS
 
 
 def split_run(run: Passages) -> PassageStream:
@@ -1305,7 +1306,8 @@ def at_their_lines(passages: PassageStream) -> str:
 LINK = r"(?:\[\[[^]\n]+\]\]|\[[^]\n]*\]\((?!\w+:)[^)\n]*\)|[\w./-]+\.md\b)"
 # A line whose point is a link to another note, with or without saying what is there.
 POINTER = rf"""(?=.*\] | .*\.md) (?:
-      (?: [\w *]{{1,30}}(?::|→|->)[* ]+ | For[ ][^.,\n]+,[ ] )? (?:[Ss]ee[ ](?:also[ ])?)? [^\w\n|(#<]{{,6}} {LINK} [*"`\]]*
+      (?: [\w *]{{1,30}}(?::|→|->)[* ]+ | For[ ][^.,\n]+,[ ] )? (?:[Ss]ee[ ](?:also[ ])?)?
+      [^\w\n|(#<]{{,6}} {LINK} [*"`\]]*
       (?: [ ]*[-–—:,|·→#[].* | (?:[ ]for[ ].* | [ ]\(.*\))? [. ]*(?=\n) )
     | (?: \|.*\|[ ]* {LINK} | \|[ ]* {LINK} [ ]*\|[^|\n]* ) [ |]*(?=\n) )"""
 # What stands where a value should: mere marks, a template's slot, or a word for one that is still missing.

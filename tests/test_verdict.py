@@ -59,6 +59,17 @@ NO_EVIDENCE = [
     "- Ann asked about the boiler warranty.\n- Fixed the footer.",
     "<!-- boiler warranty -->\nFixed the footer.",
     "~~The boiler warranty ends in May.~~",
+    "- [[boiler]] (the boiler warranty)",
+    "For the boiler warranty, see [[boiler]].",
+    "| Note | About |\n|---|---|\n| [boiler](boiler.md) | the boiler warranty |",
+    "- Boiler warranty: unknown",
+    "- Boiler warranty: tbd",
+    "- Boiler warranty: XXX",
+    "- Boiler warranty: -",
+    "- Boiler warranty: to be filled in",
+    "---\nboiler_warranty: null\n---\nA newsletter.",
+    "---\nboiler_warranty: []\n---\nA newsletter.",
+    "User: what is the boiler warranty?\nAssistant: I don't know.",
 ]
 
 
@@ -82,6 +93,8 @@ def test_text_that_is_no_evidence_is_never_strong_and_ranks_below_an_answer(serv
         "Boiler warranty: [ten years, parts]",
         "- Boiler warranty:\n  - ten years",
         "[[Ann]] has the boiler warranty.",
+        "- Boiler warranty: unknown to the landlord, who pays anyway",
+        "- Boiler warranty: none",
     ],
 )
 def test_an_answered_question_a_filled_label_and_a_sentence_with_a_link_are_evidence(memory, text):
