@@ -106,7 +106,7 @@ MAX_RESULTS = 50
 MAX_ANSWER_CHARS = 30_000
 CHILD_SECONDS = 45
 
-MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next.
+MIN_PASSAGE_CHARS = 220  # A shorter block is joined to the next, if both fit in one passage.
 MAX_PASSAGE_CHARS = 600
 CUT_PASSAGE_CHARS = 380  # A longer block is cut into pieces of about this size.
 TEXT_DEPTH = 7  # deeper than any heading
@@ -136,8 +136,8 @@ PART = MatchType(0.2, finds=False)  # one part of an identifier, or one characte
 DETAIL = MatchType(0.2, admits=False, finds=False)  # a part that says too little by itself
 PAIR = MatchType(0.6, admits=False, finds=False)  # two of the query's words side by side
 JOINED = MatchType(2.0)  # or written as one
-NEARBY = MatchType(0.5, admits=False, finds=False)  # two that stop words part, with at most NEARBY_WORDS between
-NEARBY_WORDS = 2
+NEARBY = MatchType(0.5, admits=False, finds=False)  # two with only stop words between them in the query,
+NEARBY_WORDS = 2  # and at most so many words in the note
 NAME = MatchType(2.0, finds=False)  # for each word, where all the query is the name of a note
 DATE = MatchType(2.0)  # a day or a month, however it was typed
 RARE_FORM_BONUS = 15.0  # TYPED counts so much more where it is the only word, and one note has it
@@ -173,8 +173,8 @@ SECOND_RECALL_SHARE = 0.7  # of the best score
 # What a passage is worth to a snippet.
 SPREAD_POWER = 0.8  # A word that is all over a note does not point at the answer in it.
 OPENING_BOOST = 1.0  # A note says what matters first.
-NEXT_SHARE = 0.31  # of its worth passes to the next passage, which may hold the answer
-PREVIOUS_SHARE = 0.15
+NEXT_SHARE = 0.31  # of its worth passes to the next passage, which may hold the answer,
+PREVIOUS_SHARE = 0.15  # and so much to the one before, which may say what it is about.
 LEAST_WORTH = 0.25  # of the best passage's, to be shown. It is under NEXT_SHARE, so that what follows the best is.
 
 # How a reply spends its characters.
@@ -759,12 +759,9 @@ def without_extension(path: str) -> str:
     return path.rpartition(".")[0] if is_note_name(path) else path
 
 
-def is_hidden(path: str) -> bool:
-    return "/." in f"/{path}" or "/node_modules/" in f"/{path}/"
-
-
 def is_searched(path: str, assets: bool) -> bool:
-    return not is_hidden(path) and (assets or is_note_name(path))
+    is_hidden = regex(r"/\.|/node_modules/").search(f"/{path}/")
+    return not is_hidden and (assets or is_note_name(path))
 
 
 def core_layout(path: str) -> str:
@@ -869,6 +866,11 @@ def make_private_dir(path: str) -> None:
     if not exists(path):
         make_private_dir(dirname(path))
         os.makedirs(path, 0o700, exist_ok=True)
+
+
+def open_private(path: str) -> IO[bytes]:
+    """Makes the file if need be. SQLite gives a database's side files the same mode."""
+    return open(path, "ab", opener=partial(os.open, mode=0o600))
 
 
 def write_file(path: str, text: str, mode: int = 0o600) -> None:
@@ -1672,13 +1674,13 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
 NOTE_SHIFT = 20
 NOTE_ROWS = 2**NOTE_SHIFT
 MAX_REMEMBERED_CHUNKS = 90_000
-BATCH_PASSAGES = 150  # analysed together
+BATCH_PASSAGES = 200  # analysed together
 HELPER_SECONDS = 5  # for one batch
 CHECKPOINT_SECONDS = 1
 LOCK_WAIT_SECONDS = 10  # at each of two tries
-# An index is of use only to the very script, and the version of Unicode, that made it.
 with open(__file__, "rb") as own_file:
     SOURCE = own_file.read()
+# An index is of use only to the very script, and the version of Unicode, that made it.
 INDEX_VERSION = zlib.crc32(SOURCE + encode(unicodedata.unidata_version)) // 2 + 1
 NOTE_COLUMNS = ", ".join(Note._fields)
 SCHEMA = f"""
@@ -1747,7 +1749,7 @@ def note_ids(rows: Ids) -> IdSet:
 class Tables:
     """Notes and their passages in one SQLite database."""
 
-    def __init__(self, uri: str = ":memory:") -> None:
+    def __init__(self, uri: str) -> None:
         self.db = sqlite3.connect(
             uri, timeout=LOCK_WAIT_SECONDS, detect_types=sqlite3.PARSE_DECLTYPES, isolation_level=None, uri=True
         )
@@ -1994,7 +1996,7 @@ class Writer(Tables):
     def store(self, note: Note, passages: Passages, text: str, **columns: object) -> None:
         """Add a note, or replace the one with its id. Without passages it is not searched."""
         is_log = not {"", note.day}.issuperset(passage.day for passage in passages)
-        columns |= dict(zip(Note._fields[:-4], note))
+        columns |= zip(Note._fields[:-4], note)
         columns.update(id=note.id or None, path=encode(note.path), passages=len(passages[1:]), is_log=is_log)
         self.run(f"REPLACE INTO notes ({', '.join(columns)}) VALUES (:{', :'.join(columns)})", **columns)
         note_id = self.value("SELECT last_insert_rowid()")
@@ -2101,7 +2103,6 @@ class Mirror(Writer):
         for folder in signatures:
             self.update_folder(folder, {})
             self.run("DELETE FROM folders WHERE path = ?", folder)
-        self.flush()
         return sorted(filter(attrgetter("cause"), skipped + self.problems()))
 
     def update_folder(self, folder: bytes, stamps: Stamps) -> None:
@@ -2188,13 +2189,15 @@ class Index:
     def open(self, uri: str) -> Tables:
         self.close()
         self.tables = Tables(uri)
-        self.tables.run_all("PRAGMA synchronous=NORMAL; PRAGMA temp_store=MEMORY; PRAGMA page_size=8192")
+        # To make and delete a journal for each edit would add a tenth to the search that meets it.
+        self.tables.run_all("""PRAGMA synchronous=NORMAL; PRAGMA temp_store=MEMORY; PRAGMA page_size=8192;
+            PRAGMA journal_mode=TRUNCATE""")
         return self.tables
 
     def open_file(self) -> Tables:
         """SQLite notices what another SQLite wrote, but not a file that was replaced or written over."""
         make_private_dir(self.cache)
-        os.close(os.open(self.file, os.O_RDWR | os.O_CREAT, 0o600))  # Its journal gets the same mode.
+        open_private(self.file).close()
         self.disk_problem = ""
         self.disk_retry_at = 0
         if self.tables and self.tables.db.total_changes < MAX_CHANGES and stamp_of(os.stat(self.file)) == self.stamp:
@@ -2309,16 +2312,18 @@ def has_name(clues: Clues) -> bool:
 
 
 class Query(NamedTuple):
-    weights: dict[str, float]  # by term
-    rows: Rows  # that pass the filters
-    admitting: Strings  # the terms that make a note a result, rarest first
-    clues: Clues
-    also: list[Clues]  # of the other wordings
-    quoted: Strings
-    corrections: StringMap
-    stems: StringSet  # how its words start, for finding a line in a passage
-    wants_newest: bool
-    chance: float  # of high scores: a larger memory has more of them
+    """With its defaults it asks for nothing, as a list does."""
+
+    weights: dict[str, float] = {}  # by term
+    rows: Rows = {}  # that pass the filters
+    admitting: Strings = []  # the terms that make a note a result, rarest first
+    clues: Clues = []
+    also: list[Clues] = []  # of the other wordings
+    quoted: Strings = []
+    corrections: StringMap = {}
+    stems: StringSet = set()  # how its words start, for finding a line in a passage
+    wants_newest: bool = False
+    chance: float = 1  # of high scores: a larger memory has more of them
 
     def words_without(self, is_found: Callable[[Clue], object]) -> Strings:
         """Of the query as typed. In Chinese, one run of characters has many clues."""
@@ -2651,7 +2656,7 @@ def proposals(tables: Tables, query: Query) -> Iterator[Notes]:
 
 
 def score_note(query: Query, note: Note) -> Hit:
-    """BM25 over its passages, plus its metadata, plus its best passage. 0 if no term admits it."""
+    """BM25 over its passages, plus its metadata, plus its two best passages. 0 if no term admits it."""
     first = note.first_row
     damping = SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * max(note.size, SHORT_NOTE_CHARS) / USUAL_NOTE_CHARS)
     held = {}
@@ -2888,7 +2893,7 @@ def is_section(shown: Passages, passages: Passages, count: int) -> bool:
 
 
 def by_worth(query: Query, hit: Hit, passages: Passages) -> Passages:
-    """The best passage, then those that match or follow a match, the likeliest to answer first."""
+    """The best passage, then those that match or lie beside a match, the likeliest to answer first."""
     worths: Worths = defaultdict(float)
     for term, rows in hit.rows.items():
         for row in rows:
@@ -3240,7 +3245,7 @@ class QmdStore:
         make_private_dir(self.documents)
         if not read_file(self.folder, "index.yml"):
             write_file(join(self.folder, "index.yml"), config)
-        os.close(os.open(self.database, os.O_CREAT | os.O_RDWR, 0o600))  # SQLite gives its side files the same mode.
+        open_private(self.database).close()
 
     def read(self, sql: str) -> Records:
         """QMD has no quick command for this, so ask its database."""
@@ -3338,8 +3343,8 @@ class QmdServer:
         self.database = os.stat(store.database)
         self.last_id = 0
         self.log = join(store.folder, "errors.log")
-        write_file(self.log, "")
-        with open(self.log, "ab") as errors:
+        remove_path(self.log)
+        with open_private(self.log) as errors:
             self.child = store.children.start(store.command("mcp"), errors)
 
     def is_current(self) -> bool:
@@ -3415,7 +3420,7 @@ class Qmd(QmdStore):
 
     def embed_all(self) -> None:
         try:
-            with open(join(self.folder, "lock"), "ab", opener=partial(os.open, mode=0o600)) as lock:
+            with open_private(join(self.folder, "lock")) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 while self.embed(self.wanted):
                     pass
@@ -4218,7 +4223,6 @@ SECOND_PART_RANK = 3  # the lowest that earns a passage for another part of the 
 MAX_LISTED_PATHS = 100  # of one commit
 MAX_NAMED_FILES = 5  # in one warning or line
 MIN_ITEM_CHARS = 4  # No result or line costs less, so a budget never buys more than it could show.
-NO_QUERY = Query({}, {}, [], [], [], [], {}, set(), wants_newest=False, chance=1)
 
 
 class Findings(NamedTuple):
@@ -4226,7 +4230,7 @@ class Findings(NamedTuple):
     total: int
     wanted: int  # how many results to show
     results: Results
-    query: Query = NO_QUERY
+    query: Query = Query()
     lacks: Strings = []
 
 
@@ -4384,7 +4388,7 @@ def list_notes(request: Request, scope: Scope) -> Findings:
         files = [
             [Hit(note, 0, {}, {note.first_row: 0})] for note in notes[: 1 + bisect_left(sizes[:-1], request.max_chars)]
         ]
-        return names._replace(results=described(NO_QUERY, scope, files, lambda budget: [budget] * len(files), request))
+        return names._replace(results=described(Query(), scope, files, lambda budget: [budget] * len(files), request))
     items = [
         ListedNote(
             note.path, note.edited, bool(note.core), note.description, is_in_prompt(scope, note), bool(note.retired)
@@ -4486,10 +4490,11 @@ class Workspace:
         """Run a job on an index that matches the files as they are now."""
 
         def refreshed(tables: Tables) -> T:
-            follow_head(self.root, self.git, tables)
             mirror = Mirror(tables, self.root, assets)
             with closing(mirror.helper):
                 problems = mirror.refresh()
+                follow_head(self.root, self.git, tables)  # while the helper works
+                mirror.flush()
             return job(Scope(self.root, tables, tables, self.memory.is_own, problems))
 
         return self.indexes["assets" if assets else "notes"].use(refreshed)
@@ -4669,13 +4674,13 @@ def status(space: Workspace, request: Request) -> Reply:
             warnings=(),
             found_by=space.memory.found_by,
             layout="MEMORY.md (root notes are core)" if tables.layout() == "root" else "system/ (its notes are core)",
+            index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file,
             other_files=tables.asset_count(),
             sync="a folder of a larger repository" if tables.is_tracked() else "not a git repository",
             recall="on" if '"recall": true' in read_file(switch_file(space.env, space.memory.agent)) else "off",
         )
 
     report = with_qmd_status(space, space.use(survey))
-    report = report._replace(index=f"in memory ({index.disk_problem})" if index.disk_problem else index.file)
     try:
         if is_repository(space.root):
             report = report._replace(sync=sync_summary(space.git()))
@@ -5503,7 +5508,8 @@ LAUNCHER = """#!/bin/sh
 [ -x "$python" ] || python=python3
 exec "$python" -I -S "$0" "$@"
 '''
-import os, sys
+import gc, os, sys
+gc.set_threshold(0)  # until the script has made its imports, and sets its own
 sys.path.append(os.path.dirname(os.path.realpath(__file__)))
 import memfs_search
 memfs_search.start()
@@ -5732,19 +5738,19 @@ def flag(name: str) -> str:
 
 def build_parser() -> Parser:
     parser = Parser(
-        prog=SCRIPT_NAME,
-        usage="%(prog)s [options] WORDS...",
+        usage="memfs_search.py [options] WORDS...",
         description="Search a Letta Code agent's memory.",
         epilog=EXAMPLES,
-        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
         add_help=False,
     )
+    options = parser.add_argument_group("options")  # The parser itself would try out each one's help.
 
     def add(name: str, help: str, metavar: str = "", **form: Any) -> None:
         form = {"metavar": metavar, **form} if metavar else {"action": "store_true"}
-        parser.add_argument(*SHORT_FLAGS.get(name, ()), flag(name), help=help, **form)
+        options.add_argument(*SHORT_FLAGS.get(name, ()), flag(name), help=help, **form)
 
     for name, (reader, help, metavar, choices) in ARGUMENTS.items():
         add(name, help, metavar or "|".join(choices), action="append" if reader in ("array", "pairs") else "store")

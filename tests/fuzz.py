@@ -24,7 +24,7 @@ def as_text(data):
 
 @contextlib.contextmanager
 def indexed(text):
-    tables = m.Tables()
+    tables = m.Tables(":memory:")
     writer = m.Writer(tables)
     with contextlib.closing(tables.db), contextlib.closing(writer.helper):
         tables.begin()

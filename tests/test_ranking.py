@@ -80,8 +80,13 @@ SNIPPET_INGREDIENTS = {
     "SPREAD_POWER": (0, "lock code bike", f"{rivals('Lock code')}Bike ANSWER{TAIL * 2}"),
     "OPENING_BOOST": (
         0,
-        "lock bike",
-        f"Lock ANSWER{TAIL}\n\n{rivals('Other', 3)}{rivals('Lock bike', 3)}{rivals('Other')}",
+        "lock bike code shed",
+        f"Lock ANSWER{TAIL * 2}\n\n{rivals('Other')}Shed code bike lock{TAIL}",
+    ),
+    "PREVIOUS_SHARE": (
+        0,
+        "lock bike code shed",
+        f"{rivals('Other')}Lock ANSWER{TAIL * 2}\n\nShed code bike lock{TAIL}",
     ),
 }
 
@@ -133,5 +138,5 @@ def test_vectors_settle_close_calls_and_doubtful_ones(runner_up, doubt, winner):
         return memfs_search.Hit(memfs_search.Note(path, ord(path)), score, {"held": [0]}, {})
 
     clues = [memfs_search.Clue("held", 1 - doubt, {"held"}), memfs_search.Clue("lacked", doubt, {"lacked"})]
-    query = memfs_search.NO_QUERY._replace(clues=clues)
+    query = memfs_search.Query(clues=clues)
     assert memfs_search.fuse(query, [hit("a", 10), hit("z", runner_up)], [hit("z")])[0].note.path == winner

@@ -42,6 +42,6 @@ def test_recall_helps_often_and_is_seldom_noise(household):
         (turn["relevant"], memfs_search.recall(space, turn["text"], "").notice) for turn in labelled("turns.jsonl")
     ]
     helped = [any(f" {path}:" in notice for path in relevant) for relevant, notice in turns if relevant]
-    assert mean(helped) >= 0.37
+    assert mean(helped) >= 0.4
     assert mean(bool(notice) for relevant, notice in turns if not relevant) <= 0.04
     assert sum(helped) / sum(bool(notice) for _, notice in turns) >= 0.7

@@ -140,6 +140,13 @@ def test_matching_lines_that_are_not_shown_are_counted(server, memory, lines):
     assert result["more_lines"] == lines - len(shown)
 
 
+def test_short_facts_are_not_crowded_out_by_the_long_paragraphs_after_them(server, memory):
+    foods = ["walnuts", "eggs", "kiwi", "shellfish", "celery", "sesame"]
+    memory.write({"a.md": "".join(f"## Guest\n\nAllergic to {food}.\n\n{filler(300)}\n\n" for food in foods)})
+    text = server.text("allergic")
+    assert [food for food in foods if food in text] == foods
+
+
 def test_a_long_note_shows_what_matches_far_apart(server, memory):
     memory.write({"a.md": f"The gate code is 4471.\n{filler(1000)}The gate code is 9035.\n{filler(500)}"})
     snippet = server.search("gate code")["results"][0]["snippet"]
