@@ -150,6 +150,7 @@ def test_a_kill_in_the_middle_of_a_write_changes_no_answer(memory):
         journal = memory.cache / "notes.sqlite-journal"
         return journal.exists() and journal.stat().st_size > 0
 
+    interrupted = 0
     for attempt in range(4):
         memory.write(
             {f"{n}.md": f"{filler(900)} round{attempt} mark{n}".replace("floor", f"f{attempt}") for n in range(40)}
