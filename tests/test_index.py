@@ -146,11 +146,11 @@ def test_a_restored_backup_is_searched_as_it_is(server, memory):
 
 
 def test_a_kill_in_the_middle_of_a_write_changes_no_answer(memory):
+    journal = memory.cache / "notes.sqlite-journal"
+
     def is_writing():
-        journal = memory.cache / "notes.sqlite-journal"
         return journal.exists() and journal.stat().st_size > 0
 
-    interrupted = 0
     for attempt in range(4):
         memory.write(
             {f"{n}.md": f"{filler(900)} round{attempt} mark{n}".replace("floor", f"f{attempt}") for n in range(40)}
@@ -160,9 +160,8 @@ def test_a_kill_in_the_middle_of_a_write_changes_no_answer(memory):
                 time.sleep(0.001)
             time.sleep(attempt * 0.02)
             child.kill()
-        interrupted += is_writing()
+        assert is_writing(), "the write was over before the kill"
         assert len(memory.find(f"round{attempt}", limit=50)) == 40 and not is_writing()
-    assert interrupted, "every write was over before the kill"
 
 
 @pytest.mark.posix
