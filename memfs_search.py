@@ -1031,6 +1031,7 @@ COUNTS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6}
 UNIT_DAYS = {"h": 1 / 24, "d": 1, "w": 7, "m": 31, "y": 365}
 
 
+@lru_cache(10_000)  # After an edit, all the entries of a log are read again.
 def find_dates(text: str) -> StringMap:
     """Every date in `text` as ISO, with x for a missing year, and as written. 03/04/2026 gives both of its readings."""
     if not regex(r"\d").search(text):
