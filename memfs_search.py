@@ -568,6 +568,10 @@ if sys.platform == "win32":
         modified, changed = (time * 100 - 11_644_473_600 * 10**9 for time in times[2:4])
         return SimpleNamespace(st_mode=mode, st_size=size, st_mtime_ns=modified, st_ctime_ns=changed, st_ino=inode)
 
+    @contextmanager
+    def stat_in(folder: bytes) -> Iterator[Any]:
+        yield lambda name: lstat(folder + name)
+
     def kill(child: Child) -> None:
         child.kill()
 
@@ -579,7 +583,6 @@ if sys.platform == "win32":
 
 else:
     import fcntl
-    from os import lstat
 
     CACHE_HOME = ("XDG_CACHE_HOME", ".cache")
     ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -587,6 +590,15 @@ else:
 
     def open_shared(path: Any, flags: int) -> int:
         return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)  # A link or a FIFO may have just taken its place.
+
+    @contextmanager
+    def stat_in(folder: bytes) -> Iterator[Any]:
+        """A name is found sooner from its open folder than by its whole path."""
+        handle = os.open(folder, os.O_DIRECTORY)
+        try:
+            yield lambda name: os.lstat(name, dir_fd=handle)
+        finally:
+            os.close(handle)
 
     def kill(child: Child) -> None:
         """With its process group, since QMD's launcher has a child of its own."""
@@ -1031,7 +1043,6 @@ COUNTS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6}
 UNIT_DAYS = {"h": 1 / 24, "d": 1, "w": 7, "m": 31, "y": 365}
 
 
-@lru_cache(10_000)  # After an edit, all the entries of a log are read again.
 def find_dates(text: str) -> StringMap:
     """Every date in `text` as ISO, with x for a missing year, and as written. 03/04/2026 gives both of its readings."""
     if not regex(r"\d").search(text):
@@ -1145,11 +1156,15 @@ def heading_text(line: str) -> str:
     return re.sub(r"\s+#+$", "", line[:LINE_CHARS].lstrip("#").strip())
 
 
+# After an edit, every entry of a log is read again.
+find_entry_dates = lru_cache(10_000)(find_dates)
+
+
 def entry_day(text: str, is_heading: bool) -> str:
     """The date that makes a block an entry of a log: anywhere in a heading, or else at the start."""
     if not (start := ("20" in text or "19" in text) and regex(HEADING_DATE if is_heading else ENTRY_DATE).match(text)):
         return ""
-    dates = find_dates(start[1])
+    dates = find_entry_dates(start[1])
     return plain_date(dates) if is_heading or start[1].lower().startswith(tuple(dates.values())) else ""
 
 
@@ -1604,23 +1619,23 @@ def link_problem(root: str, path: str, assets: bool) -> str:
 
 
 def list_folder(path: bytes) -> Stamps:
-    """On a large memory this is most of a search, and a loop written in Python would add a tenth to it."""
-    names = [name for name in os.listdir(path) if name[:1] != b"." and name != b"node_modules"]
-    with suppress(FileNotFoundError):
-        return dict(zip(names, map(stamp_of, map(lstat, map(path.__add__, names)))))
+    """On a large memory this is most of a search, so `suppress` would be too slow."""
     stamps = {}
-    for name in names:
-        with suppress(FileNotFoundError):  # deleted since it was listed
-            stamps[name] = stamp_of(lstat(path + name))
+    with stat_in(path) as stat:
+        for name in os.listdir(path):
+            try:
+                if not name.startswith(b".") and name != b"node_modules":
+                    stamps[name] = stamp_of(stat(name))
+            except FileNotFoundError:
+                continue  # deleted since it was listed
     return stamps
 
 
 def walk(root: bytes, assets: bool) -> Iterator[Folder]:
-    pending = [b""]
-    while pending:
-        folder = pending.pop()
+    folders = [b""]
+    for folder in folders:  # which grows as more are found
         try:
-            stamps = list_folder(root + b"/" + folder)
+            stamps = list_folder(root + folder)
         except OSError as error:
             if not folder:
                 cause = f"Cannot read the memory folder {decode(root)}: {error.strerror}."
@@ -1632,10 +1647,10 @@ def walk(root: bytes, assets: bool) -> Iterator[Folder]:
         for name in [name for name, stamp in stamps.items() if not S_ISREG(stamp[0])]:
             path = folder + name
             mode, *_ = stamps.pop(name)
-            if is_link(root + b"/" + path):
+            if is_link(root + path):
                 problems.append(Problem(decode(path), link_problem(os.fsdecode(root), os.fsdecode(path), assets)))
             elif S_ISDIR(mode):
-                pending.append(path + b"/")
+                folders.append(path + b"/")
             elif assets or is_note_name(decode(path)):
                 problems.append(Problem(decode(path), "not a regular file"))
         yield Folder(folder, stamps, problems)
@@ -2085,7 +2100,7 @@ class Mirror(Writer):
 
     def __init__(self, tables: Tables, root: str, assets: bool) -> None:
         super().__init__(tables)
-        self.root = os.fsencode(root)
+        self.root = os.fsencode(root) + b"/"
         self.assets = assets
         self.now = time.time_ns()
 
@@ -2126,7 +2141,7 @@ class Mirror(Writer):
         # A second edit in the same clock tick would leave the same stamp.
         is_settled = min(abs(self.now - modified), abs(self.now - changed)) > CLOCK_TICK_NS
         try:
-            data = read_note(self.root + b"/" + raw_path)
+            data = read_note(self.root + raw_path)
             content = "large" if data is None else blob_ids(data)
             text, problem = note_text(path, data)
         except OSError as error:
@@ -2636,8 +2651,9 @@ def rough_scores(query: Query, terms: StringStream) -> Worths:
         rows = query.rows[term]
         for note_id, count in Counter([row >> NOTE_SHIFT for row in rows]).items():
             scores[note_id] += weight * (1 if query.wants_newest else 2 - 1 / count)  # Ties go to the newest.
-        for row in [row for row in rows if not row % NOTE_ROWS]:
-            scores[row >> NOTE_SHIFT] += weight * METADATA_WEIGHT
+        for row in rows:
+            if not row % NOTE_ROWS:
+                scores[row >> NOTE_SHIFT] += weight * METADATA_WEIGHT
     return scores
 
 
@@ -2711,7 +2727,7 @@ def in_order(hits: Iterable[Hit]) -> Hits:
 def best_line(query: Query, passage: Passage) -> Line:
     """The index knows only the passage, so this goes by how the words start."""
     lines = passage.text.lower().split("\n")
-    counts = [len([stem for stem in query.stems if stem in line]) - (not line) for line in lines]
+    counts = [sum(stem in line for stem in query.stems) - (not line) for line in lines]
     place = counts.index(max(counts))
     return Line(passage.line and passage.line + place, lines[place])
 
@@ -2734,18 +2750,18 @@ def follow_links(tables: Tables, query: Query, hits: Hits) -> Hits:
     return in_order(hits + [hit._replace(score=hit.score + LINK_PULL * (best.score - hit.score)) for hit in pulled])
 
 
-def rows_of(terms: Terms, rows: Rows) -> IdSet:
-    return {row for term in terms for row in rows.get(term, ())}
+def rows_of(terms: Terms, rows: Rows) -> Ids:
+    return chain(*(rows.get(term, ()) for term in terms))
 
 
 def clues_at(clues: Clues, hit: Hit) -> Clues:
     """Those that the best passage, read with its note's metadata, holds as evidence."""
-    return [clue for clue in clues if rows_of(clue.terms, hit.rows) & {hit.best.id, hit.note.first_row}]
+    return [clue for clue in clues if {hit.best.id, hit.note.first_row}.intersection(rows_of(clue.terms, hit.rows))]
 
 
 def passages_with(clues: Clues, hit: Hit) -> IdSet:
     """The ids of those that, read with the note's metadata, hold every clue."""
-    found = [rows for clue in clues if hit.note.first_row not in (rows := rows_of(clue.terms, hit.rows))]
+    found = [rows for clue in clues if hit.note.first_row not in (rows := set(rows_of(clue.terms, hit.rows)))]
     return set(hit.worths).intersection(*found)
 
 
@@ -5195,13 +5211,13 @@ class RpcError(Exception):
         self.reply: Json = {"jsonrpc": "2.0", "error": {"code": code, "message": message, **details}}
 
 
-def tool_result(session: Session, arguments: object, find: Finder, ceiling: float = inf) -> Json:
+def tool_result(session: Session, arguments: object, find: Finder, ceiling: int = sys.maxsize) -> Json:
     """No failure of a call ends the server."""
     as_json = isinstance(arguments, dict) and str(arguments.get("format")).lower() == "json"
     try:
         request = parse_request(arguments)
         reply = session.call(request, find)
-        _, text = fit(reply, int(min(request.max_chars, ceiling)), to_json if as_json else to_answer)
+        _, text = fit(reply, min(request.max_chars, ceiling), to_json if as_json else to_answer)
     except Exception as error:
         return {"content": [{"type": "text", "text": failure_text(error, as_json)}], "isError": True}
     return {"content": [{"type": "text", "text": text}], "isError": False}
@@ -5321,8 +5337,9 @@ class Server:
         if not isinstance(version, str) or META + "clientCapabilities" not in meta:
             raise RpcError(BAD_PARAMS, "_meta needs protocolVersion and clientCapabilities.")
         if version != NEW_PROTOCOL:
-            versions = {"supported": supported, "requested": version}
-            raise RpcError(BAD_VERSION, "Unsupported protocol version.", data=versions)
+            raise RpcError(
+                BAD_VERSION, "Unsupported protocol version.", data={"supported": supported, "requested": version}
+            )
         if method == "server/discover":
             result: Json = {"supportedVersions": supported, "capabilities": {"tools": {}}}
         else:
@@ -5343,12 +5360,11 @@ class Server:
 
     def tools_result(self, method: str, params: Json) -> Json:
         if method == "tools/list":
-            hints = {"readOnlyHint": True, "openWorldHint": False}
             tool = {
                 "name": TOOL_NAME,
                 "description": TOOL_DESCRIPTION,
                 "inputSchema": tool_schema(),
-                "annotations": hints,
+                "annotations": {"readOnlyHint": True, "openWorldHint": False},
             }
             return {"tools": [tool]}
         if method != "tools/call":
@@ -5519,15 +5535,13 @@ memfs_search.start()
 
 def bridge_source(script: str, python: str = "python3", owns_script: bool = False) -> str:
     """`script` is absolute for a loose mod, which runs from a cached copy, and relative for a package."""
-    tool = {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": tool_schema()}
-    pythons = list(dict.fromkeys([python, "python3", "python", "py"]))
     config = {
         "script": script,
         "ownsScript": owns_script,
-        "pythons": pythons,
+        "pythons": list(dict.fromkeys([python, "python3", "python", "py"])),
         "maxBytes": MAX_REQUEST_BYTES - 100,
         "switches": SWITCHES,
-        "tool": tool,
+        "tool": {"name": TOOL_NAME, "description": TOOL_DESCRIPTION, "parameters": tool_schema()},
     }
     return f"// {MARK}" + BRIDGE.replace("__CONFIG__", json.dumps(config))
 
