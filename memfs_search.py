@@ -1286,7 +1286,7 @@ def header_passages(note: Note, header: str) -> PassageStream:
         is_long = field["description"] and len(one_line(field[0])) > min(len(note.description) + 16, LINE_CHARS)
         return field[0] if is_new_name or is_long else "\n" * field[0].count("\n")
 
-    said = r"(?mi)^(?:[-.]{3}(?=[ \t]*$)|name:(?P<name>.+)|(?P<description>description:).*(?:\n+[ \t].*)*)"
+    said = r"(?mi)^(?:[-.]{3}[ \t]*$|name:(?P<name>.+)|(?P<description>description:).*(?:\n+[ \t].*)*)"
     for passage in cut_passages(cut_blocks(regex(said).sub(unless_said, header))):
         if passage.text.strip():
             yield passage._replace(part="frontmatter", day="")

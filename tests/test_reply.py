@@ -195,3 +195,8 @@ def test_a_warm_call_starts_no_process_even_after_an_edit(memory):
 def test_a_negated_auxiliary_is_no_missing_word(memory, verb):
     report = memory.write({"a.md": "The kestrel nested."}).search(f"why {verb} the kestrel nested")
     assert (report["match"], report["unknown_words"]) == ("strong", [])
+
+
+def test_spaces_after_the_frontmatter_marks_do_not_open_the_snippet(memory):
+    memory.write({"a.md": "--- \ntype: pet\n--- \nA lurcher.\n"})
+    assert memory.search("lurcher")["results"][0]["snippet"] == "type: pet\nA lurcher."
