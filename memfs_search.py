@@ -2414,8 +2414,8 @@ def find_keywords(text: str, ignored: StringGroup) -> list[Keyword]:
 
 def is_other_form(word: str, other: str) -> bool:
     """Whether it has another ending, or one of them is the end of a compound or lacks an attached article."""
-    same = len(os.path.commonprefix([word, other]))
-    if len(word) > 4 and same >= max(0.7 * len(word), len(other) - 3):
+    shared = max(ceil(0.7 * len(word)), len(other) - 3)
+    if len(word) > 4 and word[:shared] == other[:shared]:
         return True
     short, long = sorted((word, other), key=len)
     return long.endswith(short) and len(short) >= (3 if regex(ARTICLED_SCRIPT).match(word) else MIN_TAIL_LETTERS)

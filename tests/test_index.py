@@ -110,7 +110,8 @@ def test_an_edit_to_a_long_note_leaves_its_other_passages_alone(memory):
 
 def empty_tables(index):
     with closing(sqlite3.connect(index)) as db:
-        db.executescript("DELETE FROM passages; PRAGMA user_version = 99;")
+        # On Windows the journal cannot be deleted while a server holds it open.
+        db.executescript("PRAGMA journal_mode = TRUNCATE; DELETE FROM passages; PRAGMA user_version = 99;")
 
 
 DAMAGE = {

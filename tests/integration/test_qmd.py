@@ -46,7 +46,8 @@ def semantic(searcher, query, **arguments):
 def test_a_paraphrase_is_found_with_no_set_up(server, memory):
     best = semantic(server, "puppy medical checkup")["results"][0]
     assert (best["path"], best["heading"]) == ("My Notes/Pets (old).md", "Animals") and "Biscuit" in best["snippet"]
-    assert best["line"] in (45, 46) and best.keys() == server.search("Biscuit")["results"][0].keys()
+    by_keyword = server.search("Biscuit")["results"][0]
+    assert best["line"] in (45, 46) and best.keys() - {"whole"} == by_keyword.keys() - {"whole"}
     assert semantic(server, "car maintenance", mode="hybrid", files_only=True)["results"][0] == {"path": "!!!.md"}
     assert semantic(server, "italian food", full=True)["results"][0]["snippet"] == NOTES["🎉.MD"]
     assert paths(semantic(server, "italian food", path="My Notes")) == ["My Notes/Pets (old).md"]

@@ -7,9 +7,10 @@ rm -rf "$1"
 mkdir -p "$1"
 cd "$1"
 
-micromamba create --yes --prefix "$PWD/python" --platform win-64 -c conda-forge python=3.11 >/dev/null
+# These are the newest Windows builds to be had from conda-forge.
+micromamba create --yes --prefix "$PWD/python" --platform win-64 -c conda-forge python=3.14 >/dev/null
 micromamba create --yes --prefix "$PWD/node" --platform win-64 -c conda-forge nodejs=22 >/dev/null
-python3 -m pip install --quiet --target python/Lib/site-packages --platform win_amd64 --python-version 3.11 \
+python3 -m pip install --quiet --target python/Lib/site-packages --platform win_amd64 --python-version 3.14 \
   --only-binary :all: -r "$tests/requirements.txt" colorama
 
 # Git is built from Debian's source package. It comes without a shell, so it runs no hooks and cannot clone.
