@@ -1703,7 +1703,7 @@ SCHEMA = f"""
     CREATE TABLE state (name PRIMARY KEY, value) WITHOUT ROWID;
     -- When each version of a file was committed, and the versions that HEAD has. Git and the disk may compose a name's
     -- accents differently, so they are compared by `composed`.
-    CREATE TABLE versions (composed, blob, time, PRIMARY KEY (composed, blob)) WITHOUT ROWID;
+    CREATE TABLE versions (composed, blob, time, is_merge, PRIMARY KEY (composed, blob)) WITHOUT ROWID;
     CREATE TABLE head (composed NAME BLOB PRIMARY KEY, blob) WITHOUT ROWID;
     CREATE TABLE folders (path PRIMARY KEY, signature, assets) WITHOUT ROWID;
     CREATE TABLE notes (
@@ -1796,11 +1796,13 @@ class Tables:
         self.db.executemany("REPLACE INTO state VALUES (?, ?)", values.items())
 
     def set_head(self, files: Records, versions: Records, keeps_versions: bool) -> None:
-        """Of versions, the later in the list wins, unless it is a merge's: a merge repeats what its branches did."""
+        """A version dates from the newest commit that made it. Failing that, from the first merge to have it."""
         self.run_all("DELETE FROM head" if keeps_versions else "DELETE FROM head; DELETE FROM versions")
         self.db.executemany("REPLACE INTO head VALUES (?, ?)", files)
-        sql = """INSERT INTO versions VALUES (?, ?, ?)
-            ON CONFLICT (composed, blob) DO UPDATE SET time = excluded.time WHERE NOT ?"""
+        sql = """INSERT INTO versions VALUES (?, ?, ?, ?)
+            ON CONFLICT (composed, blob) DO UPDATE SET time = excluded.time, is_merge = excluded.is_merge
+            WHERE CASE WHEN excluded.is_merge THEN is_merge AND excluded.time < time
+                ELSE is_merge OR excluded.time > time END"""
         self.db.executemany(sql, versions)
 
     def note_count(self) -> Any:
@@ -3643,7 +3645,7 @@ def read_head(git: Git, tables: Tables) -> None:
     commits = read_commits(git, [head] + [f"^{old}"] * goes_on, "--no-renames") if files else []
     versions = [
         (composed(change.path), change.blob, commit.time, commit.is_merge)
-        for commit in reversed(commits)
+        for commit in commits
         for change in commit.changes
     ]
     tables.set_head(files, versions, keeps_versions=goes_on)

@@ -133,6 +133,17 @@ def test_a_cached_history_equals_a_fresh_one(steps):
             assert memory.search_here(query, kept, action=action) == memory.search_here(query, fresh, action=action)
 
 
+def test_an_edit_made_on_two_branches_is_dated_by_the_newer_whichever_was_indexed_first(memory):
+    memory.init().commit({"a.md": "cat"})
+    memory.git("branch", "side")
+    memory.commit({"a.md": "dog"}, date="2026-02-01")
+    memory.git("checkout", "side")
+    memory.commit({"a.md": "dog"}, date="2026-03-01")
+    assert memory.search("dog")["results"][0]["updated"] == "2026-03-01"
+    memory.git("merge", "--no-edit", "main")
+    assert memory.search("dog")["results"][0]["updated"] == "2026-03-01"
+
+
 def test_a_server_sees_each_new_commit(repo):
     with Server(repo) as server:
         for old, new in (("Elm", "Oak"), ("Oak", "Ash")):
