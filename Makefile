@@ -27,8 +27,8 @@ test-integration: $(ENVS)/integration/ready .cache/node/ready $(MODEL) $(OLD_GIT
 # take an address that Wine needs, hence setarch.
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/ready
-	cp tests/windows/retry_start.py $(WINDOWS)/python/Lib/site-packages
-	echo "import retry_start" >$(WINDOWS)/python/Lib/site-packages/retry_start.pth
+	cp tests/windows/wine_gaps.py $(WINDOWS)/python/Lib/site-packages
+	echo "import wine_gaps" >$(WINDOWS)/python/Lib/site-packages/wine_gaps.pth
 	set -o pipefail; : | WINEPREFIX="$(WINDOWS)/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 \
 	  WINEPATH="Z:$(WINDOWS)/python/Library/bin;Z:$(WINDOWS)/git/bin;Z:$(WINDOWS)/node" \
 	  setarch -R wine "$(WINDOWS)/python/python.exe" -m pytest tests --ignore tests/integration $(ARGS) 2>&1 | cat
@@ -67,7 +67,7 @@ $(OLD_GIT)/git:
 .cache/node/ready: tests/integration/package.json
 	mkdir -p $(@D)
 	cp $< $(@D)
-	cd $(@D) && npm install --no-audit --no-fund --loglevel=error
+	cd $(@D) && npm install --engine-strict --no-audit --no-fund --loglevel=error
 	touch $@
 
 $(MODEL): tests/integration/make_test_model.py | $(ENVS)/integration/ready
