@@ -1117,7 +1117,7 @@ ENTRY_DATE = r"""(?xi) (?=.{,40}(?:19|20)\d\d) \W{,40}
 ENCODED = r"(?:[A-Za-z0-9+/]{60,}\n?)+(?:[A-Za-z0-9+/]*=+)?"
 BASE64_AS_A = re.sub(b"[A-Za-z0-9+/]", b"a", bytes(range(256)))
 MAX_ENCODED_CHARS = 4_000  # Keys and certificates are text; images are not.
-CUT_BOUNDARIES = (r"""(?:(?<!\d)[.!?]["')*]*\s+(?![a-z])|[。！？।])""", r"\n", " ", r"[!-/:-@\[-`{-~]")
+CUT_BOUNDARIES = (r"""(?:(?<!\d)[.!?]["')*]*\s+(?![a-z])|[。！？।])""", r"\n", " ", r"[!-/:-@\\-`{-~]")
 LEFT_OUT = "[…]"
 MAX_TRAIL = 8
 TRAIL_LINE_CHARS = 120
@@ -1143,7 +1143,8 @@ def clean_cut(text: str, start: int, limit: int) -> int:
     for boundary in CUT_BOUNDARIES:
         if found := regex("(?s).*" + boundary).match(text, (2 * start + limit) // 3, limit):
             return found.end()
-    joins = regex("\u200d|.[\u200d\U0001f1e6-\U0001f1ff\U0001f3fb-\U0001f3ff]").match  # parts of one emoji
+    # The parts of one emoji, or of LEFT_OUT.
+    joins = regex(r"\u200d|.[\u200d\U0001f1e6-\U0001f1ff\U0001f3fb-\U0001f3ff]|\[…|…\]").match
     cuts = range(limit, max(start, limit - 60), -1)
     return next((cut for cut in cuts if not joins(text, cut - 1) and unicodedata.category(text[cut])[0] != "M"), limit)
 

@@ -3,7 +3,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from memfs_search import MAX_PASSAGE_CHARS, cut_blocks, cut_passages, split_frontmatter
+from memfs_search import CUT_PASSAGE_CHARS, LEFT_OUT, MAX_PASSAGE_CHARS, cut_blocks, cut_passages, split_frontmatter
 from support import filler, note
 
 
@@ -88,6 +88,12 @@ def test_passages_add_up_to_the_body_and_know_their_lines(body):
         assert 0 < len(passage.text) <= MAX_PASSAGE_CHARS and passage.line == 1 + text.count("\n")
         text += passage.text
     assert text == body.rstrip() + "\n"
+
+
+@pytest.mark.parametrize("room", [1, 2])
+def test_the_mark_for_an_image_is_never_cut_in_two(room):
+    body = "é" * (CUT_PASSAGE_CHARS - room) + LEFT_OUT + "é" * MAX_PASSAGE_CHARS
+    assert any(LEFT_OUT in passage.text for passage in cut_passages(cut_blocks(body)))
 
 
 VALUES = st.text("ab é猫:#'\"\\,[]{}-\n", min_size=1, max_size=60)
