@@ -1117,6 +1117,7 @@ ENTRY_DATE = r"""(?xi) (?=.{,40}(?:19|20)\d\d) \W{,40}
 ENCODED = r"(?:[A-Za-z0-9+/]{60,}\n?)+(?:[A-Za-z0-9+/]*=+)?"
 BASE64_AS_A = re.sub(b"[A-Za-z0-9+/]", b"a", bytes(range(256)))
 MAX_ENCODED_CHARS = 4_000  # Keys and certificates are text; images are not.
+# The last is any ASCII punctuation but "[", which opens a link or LEFT_OUT.
 CUT_BOUNDARIES = (r"""(?:(?<!\d)[.!?]["')*]*\s+(?![a-z])|[。！？।])""", r"\n", " ", r"[!-/:-@\\-`{-~]")
 LEFT_OUT = "[…]"
 MAX_TRAIL = 8

@@ -7,7 +7,6 @@ rm -rf "$1"
 mkdir -p "$1"
 cd "$1"
 
-# These are the newest Windows builds to be had from conda-forge.
 micromamba create --yes --prefix "$PWD/python" --platform win-64 -c conda-forge python=3.14 >/dev/null
 micromamba create --yes --prefix "$PWD/node" --platform win-64 -c conda-forge nodejs=22 >/dev/null
 python3 -m pip install --quiet --target python/Lib/site-packages --platform win_amd64 --python-version 3.14 \
