@@ -53,10 +53,9 @@ from functools import cache, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, groupby, islice, repeat, takewhile
 from itertools import count as count_from
 from math import ceil, inf, log, pow, sqrt
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from os import environ
 from os.path import abspath, basename, dirname, exists, expanduser, isdir, join, lexists, realpath, samefile
-from stat import S_ISDIR, S_ISREG
 from time import monotonic
 from warnings import filterwarnings
 
@@ -64,7 +63,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subprocess import Popen
     from threading import Thread
-    from typing import IO, Any, AnyStr, NamedTuple, NoReturn, TypeVar
+    from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
     Child = Popen[bytes]
     Match = re.Match[str]
@@ -550,27 +549,29 @@ if sys.platform == "win32":
     OPEN_EXISTING = 3
     OPEN_ITSELF = 0x02200000  # even if it is a folder or a link
 
-    def open_shared(path: Any, flags: int, access: int = READ_ACCESS) -> int:
+    def open_shared(path: str, flags: int, access: int = READ_ACCESS) -> int:
         """Unlike Python's own way, this keeps nobody from deleting the file. It follows no link."""
-        handle = KERNEL.CreateFileW(os.fsdecode(path), access, SHARE_ALL, None, OPEN_EXISTING, OPEN_ITSELF, None)
+        handle = KERNEL.CreateFileW(path, access, SHARE_ALL, None, OPEN_EXISTING, OPEN_ITSELF, None)
         if handle == -1:
             raise ctypes.WinError(ctypes.get_last_error())
         return msvcrt.open_osfhandle(handle, os.O_RDONLY)
 
-    def lstat(path: bytes) -> Any:
-        """Python gives the time of creation as st_ctime here, so ask for that of the last change."""
-        if not S_ISREG((info := os.lstat(path)).st_mode):
-            return info
-        times = (ctypes.c_int64 * 5)()  # in tenths of a microsecond since 1601
-        with open(open_shared(path, 0, access=0), "rb", buffering=0) as file:
-            KERNEL.GetFileInformationByHandleEx(msvcrt.get_osfhandle(file.fileno()), 0, times, 40)
-            mode, inode, *_, size = os.fstat(file.fileno())[:7]
-        modified, changed = (time * 100 - 11_644_473_600 * 10**9 for time in times[2:4])
-        return SimpleNamespace(st_mode=mode, st_size=size, st_mtime_ns=modified, st_ctime_ns=changed, st_ino=inode)
+    entries_in = os.scandir
 
-    @contextmanager
-    def stat_in(folder: bytes) -> Iterator[Any]:
-        yield lambda name: lstat(folder + name)
+    def is_folder(entry: os.DirEntry[str]) -> bool:
+        return entry.is_dir() and not is_link(entry.path)
+
+    def stat_of(entry: os.DirEntry[str]) -> Any:
+        """Python gives the time of creation as st_ctime here, so ask for that of the last change."""
+        times = (ctypes.c_int64 * 5)()  # in tenths of a microsecond since 1601
+        descriptor = open_shared(entry.path, 0, access=0)
+        with open(descriptor, "rb", buffering=0):
+            KERNEL.GetFileInformationByHandleEx(msvcrt.get_osfhandle(descriptor), 0, times, 40)
+            info = os.fstat(descriptor)
+        changed = times[3] * 100 - 11_644_473_600 * 10**9
+        return SimpleNamespace(
+            st_size=info.st_size, st_mtime_ns=info.st_mtime_ns, st_ctime_ns=changed, st_ino=info.st_ino
+        )
 
     def kill(child: Child) -> None:
         child.kill()
@@ -588,17 +589,21 @@ else:
     ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     HAS_QMD = True
 
-    def open_shared(path: Any, flags: int) -> int:
+    def open_shared(path: str, flags: int) -> int:
         return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)  # A link or a FIFO may have just taken its place.
 
     @contextmanager
-    def stat_in(folder: bytes) -> Iterator[Any]:
-        """A name is found sooner from its open folder than by its whole path."""
+    def entries_in(folder: str) -> Iterator[Any]:
+        """A file is found sooner from its open folder than by its whole path."""
         handle = os.open(folder, os.O_DIRECTORY)
         try:
-            yield lambda name: os.lstat(name, dir_fd=handle)
+            with os.scandir(handle) as entries:
+                yield entries
         finally:
             os.close(handle)
+
+    is_folder = methodcaller("is_dir", follow_symlinks=False)
+    stat_of = os.DirEntry.stat
 
     def kill(child: Child) -> None:
         """With its process group, since QMD's launcher has a child of its own."""
@@ -617,7 +622,7 @@ else:
         return os.geteuid() == 0 != os.stat(folder).st_uid
 
 
-def is_link(path: AnyStr) -> bool:
+def is_link(path: str) -> bool:
     """A symlink or, on Windows, a junction."""
     with suppress(OSError, ValueError):
         return bool(os.readlink(path))
@@ -810,10 +815,13 @@ def git_folders(root: str) -> Pair:
     return own, realpath(join(own, read_file(own, "commondir").strip()))
 
 
-# No program can set a file's ctime back, so an edit that keeps size and mtime still changes its stamp.
-stamp_of = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 Stamp = tuple[int, ...]
-Stamps = dict[bytes, Stamp]  # by name
+Stamps = dict[str, Stamp]  # by name
+
+
+def stamp_of(info: os.stat_result) -> Stamp:
+    """No program can set ctime back, so an edit that keeps size and mtime still changes the stamp, as does chmod."""
+    return info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino
 
 
 def head_signature(root: str) -> str:
@@ -823,7 +831,7 @@ def head_signature(root: str) -> str:
     signature = head + read_file(shared, head.removeprefix("ref:").strip())
     for name in ("packed-refs", "shallow", "reftable/tables.list"):
         with suppress(OSError):
-            signature += str(stamp_of(os.stat(f"{shared}/{name}")))
+            signature += str(stamp_of(os.stat(join(shared, name))))
     return signature
 
 
@@ -1430,8 +1438,8 @@ class CharacterFolds(dict[int, str]):
         char = chr(code)
         category = unicodedata.category(char)
         plain = str(int(char)) if char.isdecimal() else unicodedata.normalize("NFKD", char)
-        if char.isascii() or char in PLAIN_FORMS:
-            folded = PLAIN_FORMS.get(char, char)
+        if char.isascii():
+            folded = char
         elif char in "\u200b\ufffd":
             folded = " "
         elif category == "Cf" or re.match(OPTIONAL_MARK, char):
@@ -1446,7 +1454,7 @@ class CharacterFolds(dict[int, str]):
         return folded
 
 
-FOLDS = CharacterFolds()
+FOLDS = CharacterFolds(str.maketrans(PLAIN_FORMS))
 
 
 def as_seen(markup: Match) -> str:
@@ -1556,6 +1564,8 @@ def stemmer() -> sqlite3.Connection:
 def tokens_of(words: StringStream) -> StringMap:
     tokens = {word: word + " " for word in words}
     english = [word for word in tokens if word.isalpha() and word.isascii() and word not in STOP_WORDS]
+    if not english:
+        return tokens
     regular = " ".join(map(IRREGULAR_FORMS.get, english, english))
     db = stemmer()
     try:
@@ -1599,63 +1609,69 @@ class Analyser:
 
 
 class Folder(NamedTuple):
-    path: bytes  # empty, or ending in a slash
-    stamps: Stamps  # of its regular files, by name
+    path: str  # empty, or ending in a slash
+    stamps: Stamps  # of its regular files
+    folders: Strings
     problems: Problems
 
 
-def link_problem(root: str, path: str, assets: bool) -> str:
-    """Why a symlink is worth a warning. None is followed, but most that stay inside lose nothing by that."""
+def odd_file_problem(root: str, path: str, assets: bool) -> str:
+    """Why a special file is worth a warning. No symlink is followed, but most that stay inside lose nothing by that."""
+    root = realpath(root)
     link = join(root, path)
     real = realpath(link)
-    if not (assets or is_note_name(path) or isdir(link) or is_link(real)):
+    any_name_counts = assets or isdir(link)
+    if not (any_name_counts or is_note_name(path) or is_link(real)):
         return ""
+    if not is_link(link):
+        return "not a regular file" if exists(link) else ""  # It may have been deleted since it was listed.
     if not exists(link):
         return "a broken symlink"
-    if not is_inside(real, realpath(root)):
+    if not is_inside(real, root):
         return "a symlink that leads out of the memory"
-    target = slashed(os.path.relpath(real, realpath(root)))
-    if target == "." or path.startswith(target + "/"):
+    if is_inside(link, real):
         return "a symlink loop"
-    return "" if is_searched(target, assets or isdir(link)) else "a symlink to a file that is not memory"
+    target = slashed(os.path.relpath(real, root))
+    return "" if is_searched(target, any_name_counts) else "a symlink to a file that is not memory"
 
 
-def list_folder(path: bytes) -> Stamps:
+def list_folder(root: str, path: str, assets: bool) -> Folder:
     """On a large memory this is most of a search, so `suppress` would be too slow."""
     stamps = {}
-    with stat_in(path) as stat:
-        for name in os.listdir(path):
+    folders = []
+    problems = []
+    with entries_in(root + path) as entries:
+        for entry in entries:
+            name = entry.name
             try:
-                if not name.startswith(b".") and name != b"node_modules":
-                    stamps[name] = stamp_of(stat(name))
+                if name[0] == "." or name == "node_modules":
+                    continue
+                if entry.is_file(follow_symlinks=False):
+                    stamps[name] = stamp_of(stat_of(entry))
+                elif is_folder(entry):
+                    folders.append(f"{path}{name}/")
+                elif cause := odd_file_problem(root, path + name, assets):
+                    problems.append(Problem(decode(os.fsencode(path + name)), cause))
             except FileNotFoundError:
                 continue  # deleted since it was listed
-    return stamps
+    return Folder(path, stamps, folders, problems)
 
 
-def walk(root: bytes, assets: bool) -> Iterator[Folder]:
-    folders = [b""]
-    for folder in folders:  # which grows as more are found
+def walk(root: str, assets: bool) -> Iterator[Folder]:
+    paths = [""]
+    for path in paths:  # which grows as more are found
         try:
-            stamps = list_folder(root + folder)
+            folder = list_folder(root, path, assets)
         except OSError as error:
-            if not folder:
-                cause = f"Cannot read the memory folder {decode(root)}: {error.strerror}."
+            if not path:
+                cause = f"Cannot read the memory folder {root}: {error.strerror}."
                 raise MemfsError("unreadable_memory", cause, "Check its permissions.") from None
             if not isinstance(error, FileNotFoundError):
-                yield Folder(folder, {}, [Problem(decode(folder), f"an unreadable folder: {error.strerror}")])
+                cause = f"an unreadable folder: {error.strerror}"
+                yield Folder(path, {}, [], [Problem(decode(os.fsencode(path)), cause)])
             continue
-        problems = []
-        for name in [name for name, stamp in stamps.items() if not S_ISREG(stamp[0])]:
-            path = folder + name
-            mode, *_ = stamps.pop(name)
-            if is_link(root + path):
-                problems.append(Problem(decode(path), link_problem(os.fsdecode(root), os.fsdecode(path), assets)))
-            elif S_ISDIR(mode):
-                folders.append(path + b"/")
-            elif assets or is_note_name(decode(path)):
-                problems.append(Problem(decode(path), "not a regular file"))
-        yield Folder(folder, stamps, problems)
+        paths += folder.folders
+        yield folder
 
 
 def blob_ids(data: bytes) -> str:
@@ -1666,7 +1682,7 @@ def blob_ids(data: bytes) -> str:
     return " ".join(algorithm(blob).hexdigest()[:16] for blob in blobs for algorithm in (sha1, sha256))
 
 
-def read_note(path: bytes) -> bytes | None:
+def read_note(path: str) -> bytes | None:
     """None if it is too large."""
     with open(path, "rb", opener=open_shared) as file:
         size = os.fstat(file.fileno()).st_size
@@ -1681,7 +1697,7 @@ def note_text(path: str, data: bytes | None) -> tuple[str | None, str]:
     if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data:
         return (None, "binary or UTF-16; save it as UTF-8") if is_note_name(path) else ("", "")
     text = data.decode("utf-8", "replace").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    is_damaged = "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())
+    is_damaged = text.count("\ufffd") > data.count("\ufffd".encode())
     return text, "holds bytes that are not UTF-8; save it as UTF-8" if is_damaged else ""
 
 
@@ -1736,6 +1752,8 @@ SCHEMA = f"""
     CREATE VIRTUAL TABLE fts USING fts5(tokens, content='', columnsize=0, tokenize="ascii tokenchars '-_./:@''&#$+^~'");
     -- Bytes gathered before a write: fewer segments to merge.
     INSERT INTO fts (fts, rank) VALUES ('hashsize', 2000000);
+    -- A new index is merged once, by `finish`, and not as it grows.
+    INSERT INTO fts (fts, rank) VALUES ('automerge', 0);
     PRAGMA user_version = {INDEX_VERSION}"""
 # No placeholder is numbered, since Python 3.12.3 warns of those.
 sqlite3.register_adapter(list, json.dumps)  # for json_each, so that a statement is compiled once for any list
@@ -1771,6 +1789,8 @@ class Tables:
         self.db = sqlite3.connect(
             uri, timeout=LOCK_WAIT_SECONDS, detect_types=sqlite3.PARSE_DECLTYPES, isolation_level=None, uri=True
         )
+        if sys.version_info >= (3, 12):  # Without stable plans, SQLite compiles some statements anew for each value.
+            self.db.setconfig(sqlite3.SQLITE_DBCONFIG_ENABLE_QPSG)
 
     def run(self, sql: str, *values: object, **named: object) -> Records:
         return self.db.execute(sql, named or values).fetchall()
@@ -2011,7 +2031,7 @@ class Writer(Tables):
         self.analyser = Analyser()
         self.helper = Helper(self.statements)
         self.changes: Records = []  # to the full-text index: each a command, and a passage's row
-        self.checkpoint_at = monotonic() + CHECKPOINT_SECONDS
+        self.saved_at = monotonic()
 
     def store(self, note: Note, passages: Passages, text: str, **columns: object) -> None:
         """Add a note, or replace the one with its id. Without passages it is not searched."""
@@ -2077,12 +2097,22 @@ class Writer(Tables):
                 self.db.executemany(sql, rows)
             del self.changes[:BATCH_PASSAGES]
 
+    def finish(self) -> None:
+        """Each term is looked for in every segment, so those of a new index are merged into one.
+
+        That stops after 5,000 pages, about a second, or a hook with a huge memory would never get past it.
+        """
+        self.flush()
+        if not self.state("merged"):
+            self.run_all("""INSERT INTO fts (fts, rank) VALUES ('merge', -5000);
+                INSERT INTO fts (fts, rank) VALUES ('automerge', 4); INSERT INTO state VALUES ('merged', 'yes')""")
+
     def checkpoint(self) -> None:
         """Now and then in a long job, keep what is done in case we are killed, but let nobody else in."""
-        if monotonic() > self.checkpoint_at:
+        if monotonic() > self.saved_at + CHECKPOINT_SECONDS:
             self.flush()
             self.run_all("PRAGMA locking_mode=EXCLUSIVE; COMMIT; BEGIN IMMEDIATE; PRAGMA locking_mode=NORMAL")
-            self.checkpoint_at = monotonic() + CHECKPOINT_SECONDS
+            self.saved_at = monotonic()
             say(f"Indexing: {self.note_count():,} so far")
 
     def clear(self) -> None:
@@ -2104,7 +2134,7 @@ class Mirror(Writer):
 
     def __init__(self, tables: Tables, root: str, assets: bool) -> None:
         super().__init__(tables)
-        self.root = os.fsencode(root) + b"/"
+        self.root = root + "/"
         self.assets = assets
         self.now = time.time_ns()
 
@@ -2112,9 +2142,10 @@ class Mirror(Writer):
         """Returns the files that are left out, or were read only in part."""
         signatures = dict(self.run("SELECT path, signature FROM folders"))
         skipped = []
-        for folder, stamps, problems in walk(self.root, self.assets):
+        for path, stamps, _, problems in walk(self.root, self.assets):
             skipped += problems
-            signature = hash((zlib.crc32(b"/".join(stamps)), *stamps.values()))
+            folder = os.fsencode(path)
+            signature = hash((zlib.crc32(os.fsencode("/".join(stamps))), *stamps.values()))
             if signature != signatures.pop(folder, None):
                 self.update_folder(folder, stamps)
                 sql = """UPDATE folders SET signature = :signature WHERE path = :path
@@ -2123,17 +2154,18 @@ class Mirror(Writer):
         for folder in signatures:
             self.update_folder(folder, {})
             self.run("DELETE FROM folders WHERE path = ?", folder)
-        return sorted(filter(attrgetter("cause"), skipped + self.problems()))
+        return sorted(skipped + self.problems())
 
     def update_folder(self, folder: bytes, stamps: Stamps) -> None:
         # If we are killed half way, the next search must still know of the folder, and look at it again.
         sql = """INSERT INTO folders VALUES (?, NULL, ?) ON CONFLICT (path) DO UPDATE
             SET signature = NULL, assets = excluded.assets WHERE (signature, assets) IS NOT (NULL, excluded.assets)"""
-        self.run(sql, folder, sum(not is_note_name(decode(name)) for name in stamps))
+        self.run(sql, folder, sum(not is_note_name(name) for name in stamps))
         known = dict(self.run("SELECT +path, stamp FROM notes WHERE folder = ?", folder))  # The + leaves it as bytes.
         for name, stamp in stamps.items():
-            if hash(stamp) != known.pop(folder + name, None) and (self.assets or is_note_name(decode(name))):
-                self.update_file(folder, folder + name, stamp)
+            path = folder + os.fsencode(name)
+            if hash(stamp) != known.pop(path, None) and is_searched(name, self.assets):
+                self.update_file(folder, path, stamp)
                 self.checkpoint()
         for path in known:
             self.remove(self.value("SELECT id FROM notes WHERE path = ?", path))
@@ -2141,11 +2173,11 @@ class Mirror(Writer):
     def update_file(self, folder: bytes, raw_path: bytes, stamp: Stamp) -> None:
         """A file whose stamp is not kept is read again by the next search."""
         path = decode(raw_path)
-        *_, modified, changed, _ = stamp
+        _, modified, changed, _ = stamp
         # A second edit in the same clock tick would leave the same stamp.
         is_settled = min(abs(self.now - modified), abs(self.now - changed)) > CLOCK_TICK_NS
         try:
-            data = read_note(self.root + raw_path)
+            data = read_note(self.root + os.fsdecode(raw_path))
             content = "large" if data is None else blob_ids(data)
             text, problem = note_text(path, data)
         except OSError as error:
@@ -2180,10 +2212,9 @@ class Index:
     """Tables in a file of the cache where that can be, and otherwise in memory."""
 
     def __init__(self, cache: str, name: str) -> None:
-        self.cache = cache
         self.file = cache and join(cache, f"{name}.sqlite")
         self.tables: Tables | None = None
-        self.stamp: Stamp | None = None  # of the file as we left it
+        self.stamp: Stamp = ()  # of the file as we left it
         self.disk_problem = ""
         self.disk_retry_at = 0.0
 
@@ -2203,20 +2234,19 @@ class Index:
         with tables.db:
             tables.begin()
             answer = job(tables)
-        self.stamp = None if self.disk_retry_at else stamp_of(os.stat(self.file))
+        self.stamp = () if self.disk_retry_at else stamp_of(os.stat(self.file))
         return answer
 
     def open(self, uri: str) -> Tables:
         self.close()
         self.tables = Tables(uri)
         # To make and delete a journal for each edit would add a tenth to the search that meets it.
-        self.tables.run_all("""PRAGMA synchronous=NORMAL; PRAGMA temp_store=MEMORY; PRAGMA page_size=8192;
-            PRAGMA journal_mode=TRUNCATE""")
+        self.tables.run_all("PRAGMA synchronous=NORMAL; PRAGMA temp_store=MEMORY; PRAGMA journal_mode=TRUNCATE")
         return self.tables
 
     def open_file(self) -> Tables:
         """SQLite notices what another SQLite wrote, but not a file that was replaced or written over."""
-        make_private_dir(self.cache)
+        make_private_dir(dirname(self.file))
         open_private(self.file).close()
         self.disk_problem = ""
         self.disk_retry_at = 0
@@ -2622,8 +2652,9 @@ class Planner(Lexicon):
 
     def add_typed(self, word: str, count: int, keywords: int) -> None:
         """The fewer notes spell it so among those with its stem, and the shorter the query, the more it is meant."""
-        if typed := self.count(self.typed(word)):
-            self.add(self.typed(word), TYPED, 1 + (typed < count) * RARE_FORM_BONUS / (keywords * typed))
+        term = self.typed(word)
+        if typed := self.count(term):
+            self.add(term, TYPED, 1 + (typed < count) * RARE_FORM_BONUS / (keywords * typed))
 
     def add_longer_words(self, word: str, count: int) -> Terms:
         """In English, only for a word that no note holds. A prefix that finds nothing more would count twice."""
@@ -3771,7 +3802,7 @@ class Chronicle(Writer):
             self.checkpoint()
         changes = [Change(path, path, blob, "") for path, blob, _ in edits]
         self.record([Commit(changes, time=int(time.time()))], {path: text for path, _, text in edits})
-        self.flush()
+        self.finish()
         self.set_state(state=state)
 
     def read_blob(self, reader: Child, path: str, blob: str) -> str:
@@ -4087,12 +4118,6 @@ def check_ready_to_merge(git: Git, git_dir: str, heads: Heads) -> None:
         raise refusal("unrelated_histories", "The local and remote histories are unrelated.", "Merge them by hand.")
 
 
-def check_choices(choices: Choices, conflicts: StringGroup) -> None:
-    if odd := sorted(choices.keys() ^ conflicts):
-        cause = f"Either not in conflict or without a resolution: {', '.join(odd)}."
-        raise refusal("bad_arguments", cause, f"Name each conflict once: {json.dumps(sorted(conflicts))}.")
-
-
 def settle(scratch: Git, merged: str, conflicts: dict[str, Conflict], choices: Choices) -> str:
     """The merged tree with each conflict replaced by its chosen side."""
     tree = scratch.tree(merged)
@@ -4125,7 +4150,9 @@ def commit_merge(git: Git, heads: Heads, choices: Choices, folder: str | None) -
     """A commit that holds both heads, made with plumbing so that the post-commit hook, which pushes, never runs."""
     with scratch_git(git, keep_objects=True, parent=folder) as scratch:
         tree, conflicts = try_merge(scratch, heads)
-        check_choices(choices, conflicts)
+        if odd := sorted(choices.keys() ^ conflicts):
+            cause = f"Either not in conflict or without a resolution: {', '.join(odd)}."
+            raise refusal("bad_arguments", cause, f"Name each conflict once: {json.dumps(sorted(conflicts))}.")
         if not tree:
             return heads.remote if heads.base == heads.local else heads.local
         tree = settle(scratch, tree, conflicts, choices)
@@ -4315,8 +4342,13 @@ def described(
 
 
 def files_with_every_word(query: Query, scope: Scope) -> int:
-    holders = [note_ids(rows_of(clue.terms or clue.guesses, query.rows)) for clue in query.clues]
-    ids = set.intersection(*holders or [set()])
+    """The rarest come first, since in a long question a few words soon leave no file."""
+    ids: IdSet = set()
+    for clue in sorted(query.clues, key=attrgetter("weight"), reverse=True):
+        holders = note_ids(rows_of(clue.terms or clue.guesses, query.rows))
+        ids = ids & holders if ids else holders
+        if not ids:
+            break
     return len(ids if scope.tables is scope.present else {note.path for note in scope.tables.notes(ids)})
 
 
@@ -4360,15 +4392,15 @@ def searched_text(scope: Scope, note: Note) -> tuple[str, Passages]:
 
 def find_exact(request: Request, scope: Scope) -> Findings:
     literal = caseless(request.query)
-    paths = {}
+    files = {}
     found = []
     spare = request.max_chars // MIN_ITEM_CHARS  # lines
     for note in notes_that_may_hold(literal, scope):
         text, passages = searched_text(scope, note)
         if literal not in caseless(text):
             continue
-        paths[note.path] = FileName(note.path)
-        if spare > 0 and not request.files_only and len(paths) <= (request.limit or inf):
+        files[FileName(note.path)] = True
+        if spare > 0 and not request.files_only and len(files) <= (request.limit or inf):
             lines = matching_lines(text, literal)
             shown = [
                 Line(line * (note.source != "message"), around(text, [literal], LINE_CHARS + len(literal)))
@@ -4387,7 +4419,7 @@ def find_exact(request: Request, scope: Scope) -> Findings:
                 yield result._replace(snippet=snippet, lines=shown, more_lines=int(result.score) - len(shown))
             spare -= len(shown)
 
-    names = listed(list(paths.values()), request)
+    names = listed(list(files), request)
     return names if request.files_only else names._replace(results=results)
 
 
@@ -4427,11 +4459,11 @@ def find(request: Request, scope: Scope) -> Findings:
 
 def advice_for(request: Request, scope: Scope, match: str) -> StringStream:
     """After a weak or empty reply: only what would help."""
-    if filters_in(request):
+    if filters := filters_in(request):
         unfiltered = find(request._replace(files_only=True, limit=0), Scope(scope.root, scope.tables, scope.present))
         if unfiltered.match not in (match, "none"):
             matching = counted(unfiltered.total or unfiltered.wanted, "matching file")
-            yield f"without {' or '.join(filters_in(request))} ({matching})"
+            yield f"without {' or '.join(filters)} ({matching})"
     if not request.query:
         return
     if not (request.also or request.exact):
@@ -4515,7 +4547,7 @@ class Workspace:
             with closing(mirror.helper):
                 problems = mirror.refresh()
                 follow_head(self.root, self.git, tables)  # while the helper works
-                mirror.flush()
+                mirror.finish()
             return job(Scope(self.root, tables, tables, self.memory.is_own, problems))
 
         return self.indexes["assets" if assets else "notes"].use(refreshed)
@@ -4609,7 +4641,7 @@ SWITCHES = "memfs_search.state"  # a folder beside the mod
 
 
 def switch_file(env: Env, agent: str) -> str:
-    return join(letta_dir(env), "mods", SWITCHES, f"{agent}.json")
+    return join(letta_dir(env), "mods", SWITCHES, agent + ".json")
 
 
 def set_recall(space: Workspace, setting: str) -> Done:
@@ -5381,8 +5413,7 @@ class Server:
 
 # ---- The Letta bridge ----
 
-SCRIPT_NAME = "memfs_search.py"
-BRIDGE_NAME = "memfs_search.mjs"
+MOD_NAMES = ("memfs_search.py", "memfs_search.mjs", "memfs-search")  # of the script, the bridge and the launcher
 MARK = "Written by memfs_search.py"
 BRIDGE = """, which holds all the logic. Letta Code loads only JavaScript.
 import { spawn } from "node:child_process";
@@ -5519,7 +5550,6 @@ export default function activate(letta) {
 """
 
 
-LAUNCHER_NAME = "memfs-search"
 # A shell runs the quoted part, and Python the rest. An import, unlike a script, starts from cached bytecode.
 LAUNCHER = """#!/bin/sh
 # Written by memfs_search.py
@@ -5537,7 +5567,7 @@ memfs_search.start()
 """
 
 
-def bridge_source(script: str, python: str = "python3", owns_script: bool = False) -> str:
+def bridge_source(script: str, python: str, owns_script: bool) -> str:
     """`script` is absolute for a loose mod, which runs from a cached copy, and relative for a package."""
     config = {
         "script": script,
@@ -5551,7 +5581,7 @@ def bridge_source(script: str, python: str = "python3", owns_script: bool = Fals
 
 
 def mod_files(env: Env) -> Strings:
-    return [join(letta_dir(env), "mods", name) for name in (SCRIPT_NAME, BRIDGE_NAME, LAUNCHER_NAME)]
+    return [join(letta_dir(env), "mods", name) for name in MOD_NAMES]
 
 
 def is_ours(path: str) -> bool:

@@ -13,7 +13,9 @@ def build(folder):
     (folder / "mods").mkdir(parents=True, exist_ok=True)
     for name in ("memfs_search.py", "README.md", "LICENSE"):
         shutil.copy(project / name, folder)
-    (folder / "mods/index.mjs").write_text(memfs_search.bridge_source("../memfs_search.py"), "utf-8")
+    (folder / "mods/index.mjs").write_text(
+        memfs_search.bridge_source("../memfs_search.py", "python3", owns_script=False), "utf-8"
+    )
     manifest = {
         "name": "memfs-search",
         "version": memfs_search.VERSION,

@@ -31,7 +31,7 @@ def test_an_edit_that_keeps_size_and_time_is_seen(server, memory):
 @pytest.fixture
 def one_clock_tick(monkeypatch):
     now = time.time_ns()  # This disk's clock is too fine to show the fault.
-    monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_mode, info.st_size, now, now, info.st_ino))
+    monkeypatch.setattr(memfs_search, "stamp_of", lambda info: (info.st_size, now, now, info.st_ino))
 
 
 def test_two_edits_in_one_clock_tick_are_seen(memory, one_clock_tick):
@@ -106,6 +106,15 @@ def test_an_edit_to_a_long_note_leaves_its_other_passages_alone(memory):
     [result] = memory.search_here("kestrel", session)["results"]
     assert result["line"] == text.count("\n") + 2
     assert 2 <= sum(statement.startswith("INSERT INTO fts (") for statement in statements) < 30
+
+
+def test_a_new_index_ends_as_one_segment(memory, monkeypatch):
+    monkeypatch.setattr(memfs_search, "CHECKPOINT_SECONDS", -1)  # Each checkpoint writes a segment.
+    memory.write({f"{n}.md": f"alpha mark{n}x" for n in range(10)})
+    assert memory.search_here("alpha", memory.session())["total"] == 10
+    [index] = memory.home.rglob("notes.sqlite")
+    with closing(sqlite3.connect(index)) as db:
+        assert db.execute("SELECT count(DISTINCT segid) FROM fts_idx").fetchone() == (1,)
 
 
 def empty_tables(index):
